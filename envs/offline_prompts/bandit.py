@@ -1,0 +1,124 @@
+"""The interface: a contextual bandit with an auxiliary output, made of four swappable parts that work on batches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+CHUNK = 2**20  # Entries of a rows-by-prompts array held at once.
+
+
+class Contexts(NamedTuple):
+    """A batch of users with their queries."""
+
+    user: np.ndarray  # (n, user_dim)
+    query: np.ndarray  # (n, query_dim)
+    user_id: np.ndarray | None = None
+    item_id: np.ndarray | None = None
+    query_text: np.ndarray | None = None
+
+    @property
+    def obs(self) -> np.ndarray:
+        return np.concatenate([self.user, self.query], axis=1, dtype=np.float32)
+
+    def take(self, rows: slice | np.ndarray) -> "Contexts":
+        return Contexts._make([None if field is None else field[rows] for field in self])
+
+
+class Prompts(NamedTuple):
+    """The candidates. An action is an index into them."""
+
+    embedding: np.ndarray  # (n_prompts, prompt_dim)
+    text: Sequence[str] | None = None
+
+
+class Sentences(NamedTuple):
+    embedding: np.ndarray  # (n, sentence_dim)
+    text: np.ndarray | None = None
+
+
+class Generator(Protocol):
+    """The frozen LLM: one sentence per (query features, prompt index) row, and nothing about reward.
+
+    A generator whose calls cost nothing says so with `free = True`, and learners then need no budget for it.
+    """
+
+    def __call__(self, query: np.ndarray, action: np.ndarray, rng: np.random.Generator, /) -> Sentences: ...
+
+
+class Policy(Protocol):
+    def probs(self, obs: np.ndarray, /) -> np.ndarray:
+        """(n, n_prompts) probabilities for (n, user_dim + query_dim) observations."""
+
+
+ContextSource = Callable[[int, np.random.Generator], Contexts]
+RewardSimulator = Callable[[Contexts, np.ndarray, Sentences], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Bandit:
+    """`contexts(n, rng)` draws users and queries, and `simulator(contexts, action, sentences)` gives mean rewards.
+
+    Rewards are those means plus normal noise, or with `binary` a click at that rate. `values(contexts)`, where known,
+    is the (n, n_prompts) expected reward of every prompt. `sentence_dim` saves a call to the generator.
+    """
+
+    contexts: ContextSource
+    prompts: Prompts
+    generator: Generator
+    simulator: RewardSimulator
+    reward_std: float = 0.0
+    binary: bool = False
+    values: Callable[[Contexts], np.ndarray] | None = None
+    sentence_dim: int | None = None
+
+    def __post_init__(self) -> None:
+        if not self.reward_std >= 0:
+            raise ValueError(f"reward_std must be at least 0, not {self.reward_std}")
+
+    def __deepcopy__(self, memo: object) -> "Bandit":
+        return self
+
+    @property
+    def n_prompts(self) -> int:
+        return len(self.prompts.embedding)
+
+    def respond(
+        self, contexts: Contexts, action: np.ndarray, rng: np.random.Generator
+    ) -> tuple[Sentences, np.ndarray, np.ndarray]:
+        """The sentences, their mean rewards and the observed rewards."""
+        sentences = self.generator(contexts.query, action, rng)
+        mean = self.simulator(contexts, action, sentences)
+        if self.binary:
+            return sentences, mean, (rng.random(len(action)) < mean).astype(float)
+        return sentences, mean, mean + rng.normal(0, self.reward_std, len(action))
+
+
+def chunks(rows: int, width: int) -> Iterator[slice]:
+    """Slices of rows, each small enough that `width` entries a row fit the memory budget."""
+    size = max(1, CHUNK // max(1, width))
+    return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
+
+
+def checked_probs(policy: Policy | None, obs: np.ndarray, n_prompts: int) -> np.ndarray:
+    """The policy's probabilities, verified. None is the uniform policy."""
+    if policy is None:
+        return np.full((len(obs), n_prompts), 1 / n_prompts)
+    probs, name = np.asarray(policy.probs(obs)), type(policy).__name__
+    if probs.shape != (len(obs), n_prompts):
+        raise ValueError(f"{name}.probs gave shape {probs.shape}, not {(len(obs), n_prompts)}")
+    bad = ~((abs(probs.sum(1) - 1) < 1e-3) & (probs.min(1) >= 0))
+    if bad.any():
+        raise ValueError(f"{name}.probs: row {bad.argmax()} is not a probability distribution")
+    return probs
+
+
+def sample_actions(probs: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    """One action per row of `probs`, from one uniform draw in [0, 1) each."""
+    mass = probs.cumsum(1, dtype=np.float64)
+    return (mass <= draws[:, None] * mass[:, -1:]).sum(1)
+
+
+def bandit_of(env: Any) -> Bandit:
+    return env if isinstance(env, Bandit) else env.unwrapped.bandit

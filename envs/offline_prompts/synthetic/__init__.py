@@ -1,0 +1,1 @@
+"""The synthetic benchmark: vectors stand for users, queries, prompts and sentences."""
