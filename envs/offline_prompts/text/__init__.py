@@ -1,0 +1,1 @@
+"""Frozen LLMs, their sentence cache, and text encoders."""
