@@ -1,0 +1,103 @@
+"""Choosing among reward models by what matters to a policy: how well they tell prompts apart in the same context."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from offline_prompts_learners.descent import draw_rows, hold_out
+from offline_prompts_learners.problem import Problem
+from offline_prompts_learners.reward_models import MAX_BILINEAR, RewardModel
+from offline_prompts_learners.reward_networks import Blend, FittedModel
+
+ON_SENTENCES = tuple(RewardModel(family, "sentence") for family in ("bilinear", "mlp", "towers"))
+ON_PROMPTS = (RewardModel("bilinear", "prompt"), RewardModel("mlp", "embedding"), RewardModel("towers", "prompt"))
+_SIGNIFICANT = 2.5  # Standard errors. Stricter than 1.96, because several candidates compete.
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The chosen models with their weights. It fits like a `RewardModel`.
+
+    `evidence` has each candidate's t statistic for predicting held-out differences between prompts.
+    """
+
+    models: tuple[RewardModel, ...]
+    effect: tuple[float, ...]
+    level: tuple[float, ...]
+    reference: Tensor
+    evidence: dict[str, float]
+    sentences_matter: bool
+
+    def solve(self, problem: Problem, rows: Tensor) -> tuple[Blend, "Choice"]:
+        models: list[FittedModel] = [settings.solve(problem, rows)[0] for settings in self.models]
+        return Blend(models, list(self.effect), list(self.level), self.reference), self
+
+    @property
+    def sentences_suffice(self) -> bool:
+        return self.sentences_matter and all(model.view == "sentence" for model in self.models)
+
+    def __str__(self) -> str:
+        total = sum(self.effect)
+        return " + ".join(f"{model} ({weight / total:.0%})" for model, weight in zip(self.models, self.effect, strict=True))
+
+
+def all_candidates(problem: Problem) -> tuple[RewardModel, ...]:
+    if problem.logs.sentence_embedding is None:
+        return ON_PROMPTS
+    return (*ON_SENTENCES, *ON_PROMPTS, RewardModel("towers", "both"))
+
+
+@torch.no_grad()
+def choose(problem: Problem, candidates: tuple[RewardModel, ...]) -> Choice:
+    """Stacks the candidates on held-out rows, adding one at a time while it helps significantly.
+
+    A model's effect on a row is its prediction for the logged prompt less its level there. Sentence models predict
+    from the stand-in's sentence, not the logged one, because that is all a policy will have.
+    """
+    train, held_out = hold_out(problem.rows, problem.torch_rng, 0.25 if len(problem.rows) < 20_000 else 0.15)
+    reference = problem.action[draw_rows(problem.rows, 24, problem.torch_rng)][None]
+    obs, action = problem.obs[held_out], problem.action[held_out, None]
+    fitted, levels, effects = [], [], []
+    for settings in candidates:
+        if settings.family == "bilinear" and settings.untrained(problem).weight.numel() > MAX_BILINEAR:  # type: ignore[operator]
+            continue
+        model, settings = settings.solve(problem, train, held_out)
+        fitted.append(settings)
+        levels.append(model(obs, reference).mean(1).double().cpu().numpy())
+        effects.append(model(obs, action)[:, 0].double().cpu().numpy() - levels[-1])
+    reward = problem.logs.reward[held_out.cpu().numpy()]
+    level, effect = np.stack(levels, 1), np.stack(effects, 1)
+
+    def t_statistics(chosen: list[int]) -> np.ndarray:
+        known = np.c_[np.ones(len(reward)), level, effect[:, chosen]]
+        both = np.c_[reward, effect]
+        rest = both - known @ np.linalg.lstsq(known, both, rcond=1e-6)[0]
+        products = rest[:, :1] * rest[:, 1:]
+        spread = np.maximum(products.std(0), rest[:, 0].std() * rest[:, 1:].std(0))
+        useless = rest[:, 1:].std(0) < 1e-4 * reward.std()
+        return np.where(useless, 0, products.sum(0) / (spread * np.sqrt(len(reward)) + 1e-30))
+
+    evidence = t_statistics([])
+    # Among near equals, the simplest model extrapolates best, and one that needs only sentences shares the most.
+    bonus = np.array([(model.family == "bilinear") + 0.5 * (model.view == "sentence") for model in fitted])
+    chosen = [int(np.argmax(evidence + bonus * np.clip(evidence / _SIGNIFICANT, 0, 1)))]
+    while len(chosen) < 3 and (gain := t_statistics(chosen)).max() > _SIGNIFICANT:
+        chosen.append(int(gain.argmax()))
+
+    # Weights are pulled gently towards an even share, which decides them when the held-out rows cannot.
+    design = np.c_[effect[:, chosen], level[:, chosen] - level[:, chosen].mean(0)]
+    even, pull = np.full(design.shape[1], 1 / len(chosen)), 4 * reward.var() + 1e-30
+    gap = reward - reward.mean() - design @ even
+    weights = even + np.linalg.solve(design.T @ design + pull * np.eye(len(even)), design.T @ gap)
+    on_effect, on_level = weights[: len(chosen)].clip(0.01), weights[len(chosen) :]
+    constant = np.mean(reward - effect[:, chosen] @ on_effect - level[:, chosen] @ on_level)
+    return Choice(
+        tuple(fitted[index] for index in chosen),
+        tuple(on_effect.tolist()),
+        (*on_level.tolist(), float(constant)),
+        reference,
+        {str(model): float(value) for model, value in zip(fitted, evidence, strict=True)},
+        any(model.view == "sentence" and value > _SIGNIFICANT for model, value in zip(fitted, evidence, strict=True)),
+    )

@@ -1,0 +1,162 @@
+"""Fitting reward models."""
+
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from offline_prompts.bandit import Generator, chunks
+from offline_prompts.checks import one_of
+from offline_prompts.logs import LoggedDataset
+from offline_prompts_learners.descent import fit_network, hold_out, shuffled
+from offline_prompts_learners.modules import with_one
+from offline_prompts_learners.policies import MANY_PROMPTS
+from offline_prompts_learners.problem import Problem
+from offline_prompts_learners.reward_networks import MLP, Bilinear, Features, FittedModel, Towers
+from offline_prompts_learners.ridge import ridge
+
+_FAMILIES = {"bilinear": Bilinear, "mlp": MLP, "towers": Towers}
+MAX_BILINEAR = 4096  # Weights of a bilinear model, whose fit is cubic in them.
+
+
+@dataclass(frozen=True)
+class RewardModel:
+    """How to model reward: a `family` ("bilinear", "mlp" or "towers") over the context and a `view` of the prompt.
+
+    The view is the "embedding" of the prompt, the "prompt" (its embedding and its identity), the "sentence", or
+    "both". Rewards of 0 and 1 get a logistic link. A `conservative` model lowers each prompt's prediction by that many
+    standard deviations of reward, over the root of one plus the prompt's logged count. Networks stop on held-out
+    rows unless given `steps`.
+    """
+
+    family: str = "mlp"
+    view: str = "embedding"
+    conservative: float = 0.0
+    steps: int | None = None
+
+    def __post_init__(self) -> None:
+        one_of("family", self.family, *_FAMILIES)
+        one_of("view", self.view, "embedding", "prompt", "sentence", "both")
+
+    def __str__(self) -> str:
+        return f"{self.family} on {'sentence and prompt' if self.view == 'both' else self.view}"
+
+    def fit(self, logs: LoggedDataset, generator: Generator | None = None, seed: int = 0, device: str = "cpu") -> FittedModel:
+        problem = Problem(logs, generator, seed, device)
+        return self.solve(problem, problem.rows)[0]
+
+    @torch.no_grad()
+    def solve(self, problem: Problem, rows: Tensor, held_out: Tensor | None = None) -> tuple[FittedModel, "RewardModel"]:
+        """The model fitted on `rows`, and these settings with the number of steps that it took."""
+        model = self.untrained(problem)
+        sentence = problem.sentence[:, None] if model.features.stand_in else None
+        target = problem.reward if model.rewards else problem.tensor(problem.logs.reward)
+        steps = self.steps
+        if isinstance(model, Bilinear):
+            _fit_bilinear(model, problem, rows, sentence, target)
+        else:
+            error = nn.functional.mse_loss if model.rewards else nn.functional.binary_cross_entropy_with_logits
+
+            def loss(rows: Tensor) -> Tensor:
+                logged = None if sentence is None else sentence[rows]
+                return error(model.score(problem.obs[rows], problem.action[rows, None], logged)[:, 0], target[rows])
+
+            if steps is None and held_out is None:
+                rows, held_out = hold_out(rows, problem.torch_rng)
+            steps = fit_network(model.trained_part(), loss, rows, held_out, problem.torch_rng, steps)
+        count = problem.action[rows].bincount(minlength=problem.n_prompts)
+        model.penalty = self.conservative * problem.rewards.scale / (1 + count).sqrt()
+        return model.requires_grad_(False), replace(self, steps=steps)
+
+    def untrained(self, problem: Problem) -> Bilinear | MLP | Towers:
+        embedding = problem.prompt_features[:, :0] if self.view == "sentence" else problem.prompt_features
+        features = Features(embedding, problem.stand_in if self.view in ("sentence", "both") else None)
+        # With no embedding, identity is all there is to know of a prompt.
+        ids = self.view in ("prompt", "both") or not features.dim
+        rewards = None if problem.logs.reward_type == "binary" else problem.rewards
+        family = _FAMILIES[self.family]
+        return family(problem.inputs, problem.user_dim, features, rewards, ids and problem.n_prompts <= MANY_PROMPTS).to(problem.device)
+
+
+def bilinear_groups(user_dim: int, query_dim: int, feature_dim: int) -> Tensor:
+    """Weights share a penalty by kind: (user, query or 1) times (features or 1)."""
+    side = torch.tensor([0] * user_dim + [1] * query_dim + [2])
+    return (2 * side[:, None] + torch.tensor([0] * feature_dim + [1])).flatten()
+
+
+def _fit_bilinear(model: Bilinear, problem: Problem, rows: Tensor, sentence: Tensor | None, target: Tensor) -> None:
+    """Ridge regression, or for clicks a few Newton steps that are each one."""
+    size, device = model.weight.numel(), problem.device
+    if size > MAX_BILINEAR:
+        raise ValueError(f"a bilinear model would have {size} weights, over {MAX_BILINEAR}: use another family")
+    obs, action, target = problem.obs[rows], problem.action[rows, None], target[rows]
+    sentence = None if sentence is None else sentence[rows]
+    context = with_one(problem.inputs(obs))
+    features = with_one(model.features(obs[:, problem.user_dim :], action, sentence)[:, 0])
+    noise = None if model.rewards else 1.0
+    prior = 0.0 if model.rewards else float(((target.sum() + 0.5) / (len(target) + 1)).logit())
+    model.weight[-1, -1] = prior
+
+    def working_response() -> tuple[Tensor, Tensor, Tensor]:
+        score = ((context @ model.weight) * features).sum(1)
+        if model.rewards:
+            return score, target - score, torch.ones_like(score)
+        rate = score.sigmoid().clamp(1e-3, 1 - 1e-3)
+        return score, (target - rate) / (rate * (1 - rate)), (rate * (1 - rate)).sqrt()
+
+    group, posterior = bilinear_groups(problem.user_dim, problem.query.shape[1], model.features.dim).to(device), None
+    for _ in range(1 if model.rewards else 4):
+        score, step, root = working_response()
+        response = (score - prior + step) * root
+        gram, moment = obs.new_zeros(1, size, size, dtype=torch.double), obs.new_zeros(1, size, dtype=torch.double)
+        for part in chunks(len(rows), size // 8):
+            design = ((context[part] * root[part, None])[:, :, None] * features[part, None]).flatten(1)
+            gram += design.T @ design
+            moment += response[part] @ design
+        square, rounds = float(response.double().square().sum()), 8 if model.rewards else 3
+        posterior = ridge(gram, moment, square, len(rows), group, noise=noise, start=posterior, rounds=rounds)
+        model.weight.copy_(posterior.mean.view_as(model.weight))
+        model.weight[-1, -1] += prior
+    if model.ids and model.own.numel() * context.shape[1] <= 2**24:
+        _, step, root = working_response()
+        design, response = context * root[:, None], step * root
+        parts = action[:, 0].argsort().split(action[:, 0].bincount(minlength=problem.n_prompts).tolist())
+        gram = torch.stack([design[part].T @ design[part] for part in parts])
+        moment = torch.zeros_like(model.own).index_add_(0, action[:, 0], design * response[:, None])
+        group = bilinear_groups(problem.user_dim, problem.query.shape[1], 0).to(device)
+        model.own.copy_(ridge(gram, moment, float(response.square().sum()), len(rows), group, noise=noise).mean)
+
+
+class Solver(Protocol):
+    def solve(self, problem: Problem, rows: Tensor) -> tuple[FittedModel, object]: ...
+
+
+class CrossFitted:
+    """Scores each row of a problem by a model that was not fitted on it. Results are in the reward's own units."""
+
+    def __init__(self, problem: Problem, models: list[FittedModel], fold: Tensor | None = None) -> None:
+        self.problem, self.models = problem, models
+        self.fold = torch.zeros_like(problem.rows) if fold is None else fold
+
+    @classmethod
+    def of(cls, problem: Problem, settings: Solver, folds: int = 2) -> "CrossFitted":
+        fold = shuffled(len(problem.rows), problem.torch_rng, problem.device) % folds
+        parts = [problem.rows[(fold != index) | (len(fold) < folds)] for index in range(folds)]
+        return cls(problem, [settings.solve(problem, rows)[0] for rows in parts], fold)
+
+    @torch.no_grad()
+    def __call__(self, rows: Tensor, prompts: Tensor, sentence: Tensor | None = None, jitter: Tensor | None = None) -> Tensor:
+        values = self.problem.obs.new_empty(len(rows), prompts.shape[1])
+        for index, model in enumerate(self.models):
+            inside = self.fold[rows] == index
+            if inside.any():
+                own = prompts if len(prompts) == 1 else prompts[inside]
+                values[inside] = model(self.problem.obs[rows[inside]], own, None if sentence is None else sentence[inside], jitter)
+        return values
+
+    def logged(self) -> Tensor:
+        """(n,) predictions for the logged prompts, from the logged sentences if the models read sentences."""
+        problem = self.problem
+        reads = self.models[0].stand_in is not None
+        return self(problem.rows, problem.action[:, None], problem.sentence[:, None] if reads else None)[:, 0]
