@@ -49,11 +49,13 @@ class AutoLearner:
     """Blends the sentence-based and prompt-based reward models that the logs bear out, and takes their best prompt.
 
     Only prompts that the logs support compete. `test_fraction` of the rows, at most 100,000, are kept for `report_`,
-    which describes the very policy that is returned: nothing is refitted on them.
+    which describes the very policy that is returned: nothing is refitted on them. `explore` is that policy's
+    probability of taking a uniform prompt instead.
     """
 
     seed: int = 0
     test_fraction: float = 0.25
+    explore: float = 0.0
     generator_calls: int | None = None
     device: str = "cpu"
     report_: Report = field(init=False, repr=False)
@@ -70,7 +72,7 @@ class AutoLearner:
         choice = choose(problem, all_candidates(problem))
         model = choice.solve(problem, problem.rows)[0]
         candidates, best_single = _shortlist(problem, model.ranking(), _supported(problem, choice))
-        policy = EpsilonGreedyPolicy(model.ranking(), 0.0, candidates, _context_support(problem))
+        policy = EpsilonGreedyPolicy(model.ranking(), self.explore, candidates, _context_support(problem))
 
         evaluator = Evaluator(test, reward_model=model, seed=self.seed, device=self.device)
         evaluator.choice = choice

@@ -20,12 +20,13 @@ def cluster_weight(same_cluster: Tensor, logging: Tensor) -> Tensor:
 
 def kernel_weight(log_kernel: Tensor, log_density: Tensor) -> Tensor:
     """E K(s_i, s') / pi0(phi(s_i) | x_i), with s' ~ LLM(x_i, a). A sentence with no neighbours gets no weight."""
-    return (log_kernel - log_density.nan_to_num(neginf=torch.inf)).clamp_(max=30).exp_()
+    return _exp(log_kernel - log_density.nan_to_num(neginf=torch.inf))
 
 
 def log_marginal_density(log_kernel: Tensor, logging: Tensor) -> Tensor:
     """log pi0(phi(s_i) | x_i) = log sum_a pi0(a | x_i) E K(s_i, s')"""
-    return (log_kernel + logging.log()).logsumexp(1, keepdim=True)
+    top = log_kernel.masked_fill(logging == 0, -torch.inf).amax(1, keepdim=True).clamp_(min=-1e30)
+    return top + (_exp(log_kernel - top) * logging).sum(1, keepdim=True).log()
 
 
 def clipped(weight: Tensor, probs: Tensor, limit: float | None) -> Tensor:
@@ -46,3 +47,8 @@ def doubly_robust(q: Tensor, weight: Tensor, reward: Tensor, q_logged: Tensor, s
 def score_function(action: Tensor, probs: Tensor, payoff: Tensor) -> Tensor:
     """Credit whose gradient is payoff_i * grad log pi(a_i | x_i), for (rows, 1) actions drawn from the policy."""
     return torch.zeros_like(probs).scatter_(1, action, payoff / probs.gather(1, action))
+
+
+def _exp(values: Tensor) -> Tensor:
+    # Cut off in both tails: results that are denormal or underflow take a path that is many times slower.
+    return torch.threshold_(values.clamp_(-41, 30).exp_(), 4e-18, 0)

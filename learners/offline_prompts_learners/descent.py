@@ -10,8 +10,6 @@ from torch import Tensor, nn
 
 from offline_prompts_learners.modules import randomise
 
-_PATIENCE = 4
-
 
 def descend(
     module: nn.Module, loss: Callable[[], Tensor], steps: int, rate: float, decay: float = 0.0, label: str | None = None
@@ -61,10 +59,13 @@ def fit_network(
     rate: float = 1e-2,
     decay: float = 0.1,
     fresh: nn.Module | None = None,
+    judge: Callable[[Tensor], Tensor] | None = None,
+    patience: int = 4,
 ) -> int:
     """Minimises `loss(rows)` from a random start of `fresh`, by default the whole module, and keeps averaged weights.
 
-    Given `held_out` rows, it keeps the weights that did best on them, stops once they stall, and returns their step.
+    Given `held_out` rows, it keeps the weights that did best on them, by `judge` or else the loss, stops once they
+    have stalled for `patience` checks, and returns their step.
     """
     randomise(module if fresh is None else fresh, generator)
     size = min(512, max(32, len(train) // 32))
@@ -73,8 +74,9 @@ def fit_network(
     current = list(module.parameters())
     average = [tensor.clone() for tensor in current]
     best, best_step, lowest = [tensor.clone() for tensor in current], 0, math.inf
+    judge = judge or loss
     if held_out is not None:
-        lowest = float(loss(held_out))
+        lowest = float(judge(held_out))
 
     def swap() -> None:
         for tensor, other in zip(current, average, strict=True):
@@ -86,11 +88,11 @@ def fit_network(
                 other.lerp_(tensor, max(8 / (step + 8), 1 / interval))
         if held_out is not None and step % interval == 0:
             swap()
-            error = float(loss(held_out))
+            error = float(judge(held_out))
             swap()
             if error < lowest - 1e-3 * abs(lowest):
                 best, best_step, lowest = [tensor.clone() for tensor in average], step, error
-            elif step - best_step >= _PATIENCE * interval:
+            elif step - best_step >= patience * interval:
                 break
     for tensor, kept in zip(current, average if held_out is None else best, strict=True):
         tensor.copy_(kept)

@@ -25,7 +25,7 @@ class DSO(SentenceLearner):
 
     kernel: str = "gaussian"
     bandwidth: float | None = None
-    share: float = 0.1
+    share: float = 0.15
     embedding_noise: float = 0.0
     gradient: str = "exact"
     density: str = "exact"

@@ -16,6 +16,7 @@ class Terms:
     residual: np.ndarray
     normalised: bool = False
     unsupported: float = 0.0
+    unverified: float = 0.0  # A part of the estimate that the interval must do without.
 
     @staticmethod
     def rows_worth(weight: np.ndarray) -> float:
@@ -52,7 +53,7 @@ def interval(
     half = float(stdtrit(rows - 1, (1 + confidence) / 2)) * np.sqrt(variance) / n if rows >= 2 else np.inf
     lower, upper = value - half, value + half
     for sign, side, own in zip((1, -1), sides, values, strict=False):
-        down, up = side.unsupported * max(own - low, 0), side.unsupported * max(high - own, 0)
+        down, up = side.unsupported * max(own - low, 0) + side.unverified, side.unsupported * max(high - own, 0)
         # Weights that are not normalised count unsupported prompts as paying nothing.
         if not side.normalised and not side.direct.any():
             down, up = side.unsupported * max(-low, 0), side.unsupported * max(high, 0)

@@ -127,7 +127,7 @@ class SoftmaxPolicy(TorchPolicy):
         self.model, self.beta, self.obs_dim, self.n_prompts = model, beta, model.obs_dim, model.n_prompts
 
     def forward(self, obs: Tensor) -> Tensor:
-        return (self.beta * _scores(self.model, obs, self.every_prompt(obs))).softmax(1)
+        return (self.beta * scores_of(self.model, obs, self.every_prompt(obs))).softmax(1)
 
 
 class EpsilonGreedyPolicy(TorchPolicy):
@@ -152,7 +152,7 @@ class EpsilonGreedyPolicy(TorchPolicy):
         self.candidates = nn.Buffer(torch.arange(self.n_prompts, device=model.device) if candidates is None else candidates)
 
     def forward(self, obs: Tensor) -> Tensor:
-        scores = _scores(self.model, obs, self.candidates[None])
+        scores = scores_of(self.model, obs, self.candidates[None])
         if self.support is not None:
             scores = scores.masked_fill(self.support(obs)[:, self.candidates] < 0.02 / self.n_prompts, -torch.inf)
         probs = obs.new_full((len(obs), self.n_prompts), self.epsilon / self.n_prompts)
@@ -179,5 +179,5 @@ def best_in_cluster(scores: Tensor, cluster: Tensor) -> Tensor:
     return torch.stack([prompts[scores.index_select(1, prompts).max(1).indices] for prompts in members], 1)
 
 
-def _scores(model: OverPrompts, obs: Tensor, prompts: Tensor) -> Tensor:
+def scores_of(model: OverPrompts, obs: Tensor, prompts: Tensor) -> Tensor:
     return model.logits(obs, prompts) if isinstance(model, NetworkPolicy) else model(obs, prompts)

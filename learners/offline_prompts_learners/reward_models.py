@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from offline_prompts.bandit import Generator, chunks
 from offline_prompts.checks import one_of
 from offline_prompts.logs import LoggedDataset
-from offline_prompts_learners.descent import fit_network, hold_out, shuffled
+from offline_prompts_learners.descent import draw_rows, fit_network, hold_out, shuffled
 from offline_prompts_learners.modules import with_one
 from offline_prompts_learners.policies import MANY_PROMPTS
 from offline_prompts_learners.problem import Problem
@@ -64,7 +64,18 @@ class RewardModel:
 
             if steps is None and held_out is None:
                 rows, held_out = hold_out(rows, problem.torch_rng)
-            steps = fit_network(model.trained_part(), loss, rows, held_out, problem.torch_rng, steps)
+            reference = problem.action[draw_rows(rows, 12, problem.torch_rng)][None]
+
+            def judge(rows: Tensor) -> Tensor:
+                # A network overfits the context's part of the reward long before it has learned the prompt's, and
+                # only the latter moves a policy. So once that shows at all, it counts for most.
+                level = model(problem.obs[rows], reference).mean(1)
+                effect = model(problem.obs[rows], problem.action[rows, None], None if sentence is None else sentence[rows])[:, 0] - level
+                rest = problem.rewards.undo(problem.reward[rows]) - level
+                agreement = torch.cosine_similarity(effect - effect.mean(), rest - rest.mean(), 0, 1e-30)
+                return (1 - agreement.clamp(min(0.9, 2 / len(rows) ** 0.5), 0.9999) ** 2).log() + 0.1 * loss(rows).log()
+
+            steps = fit_network(model.trained_part(), loss, rows, held_out, problem.torch_rng, steps, judge=judge, patience=12)
         count = problem.action[rows].bincount(minlength=problem.n_prompts)
         model.penalty = self.conservative * problem.rewards.scale / (1 + count).sqrt()
         return model.requires_grad_(False), replace(self, steps=steps)
@@ -73,10 +84,10 @@ class RewardModel:
         embedding = problem.prompt_features[:, :0] if self.view == "sentence" else problem.prompt_features
         features = Features(embedding, problem.stand_in if self.view in ("sentence", "both") else None)
         # With no embedding, identity is all there is to know of a prompt.
-        ids = self.view in ("prompt", "both") or not features.dim
+        ids = (self.view in ("prompt", "both") and problem.n_prompts <= MANY_PROMPTS) or not features.dim
         rewards = None if problem.logs.reward_type == "binary" else problem.rewards
         family = _FAMILIES[self.family]
-        return family(problem.inputs, problem.user_dim, features, rewards, ids and problem.n_prompts <= MANY_PROMPTS).to(problem.device)
+        return family(problem.inputs, problem.user_dim, features, rewards, ids).to(problem.device)
 
 
 def bilinear_groups(user_dim: int, query_dim: int, feature_dim: int) -> Tensor:

@@ -31,7 +31,7 @@ class Trainer:
     seed: int = 0
     steps: int | None = None
     batch_size: int = 256
-    learning_rate: float = 1e-2
+    learning_rate: float = 3e-3
     hidden: int = 64
     policy: str = "auto"
     device: str = "cpu"
