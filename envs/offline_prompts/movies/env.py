@@ -1,0 +1,75 @@
+"""`OfflinePrompts/MovieDesc-v0`."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from offline_prompts.bandit import Bandit, Prompts
+from offline_prompts.checks import distinct_texts, one_of
+from offline_prompts.env import PromptEnv, PromptVectorEnv
+from offline_prompts.movies.parts import MovieContexts, MovieGenerator, MovieSimulator
+from offline_prompts.movies.world import BUNDLED, World
+from offline_prompts.text.llm import LLM
+from offline_prompts.text.projection import project
+
+
+def movie_bandit(
+    *,
+    world: str | Path | None = None,
+    prompts: Sequence[str] | None = None,
+    llm: LLM | str | None = None,
+    movies: str = "stored",
+    reward_std: float = 0.05,
+) -> Bandit:
+    """Choose the keyword that makes a frozen LLM describe a movie in the way this user likes best.
+
+    The reward is 10 x (the simulator's score with the keyword - its score without), plus noise of `reward_std`.
+    `world` is a folder made by `offline-prompts build`, by default the bundled one. `prompts` replaces its keywords,
+    and `llm` (a model's name, or anything with `generate`) its LLM. `movies` is "stored", those whose sentences the
+    world holds, or "all". Other sentences are generated and scored live, and the optimum is then unknown.
+    """
+    one_of("movies", movies, "stored", "all")
+    folder = BUNDLED if world is None else Path(world)
+    data = _bundled() if world is None else World.load(folder)
+    texts = data.prompts if prompts is None else distinct_texts("prompts", prompts)
+    place = {text: index for index, text in enumerate(data.prompts)}
+    column = np.array([place.get(text, -1) for text in texts])
+
+    embedding = data.prompt_embedding[column]
+    if new := [data.recipe.prompt_template.format(prompt=text) for text in texts if text not in place]:
+        embedding[column < 0] = project(data.recipe.make_feature_encoder().encode(new), data.prompt_projection)
+    n_movies = (movies == "stored" and len(data.table)) or len(data.titles)
+    table = np.full((n_movies, len(texts)), -1, np.int32)
+    if llm is None:
+        table[: len(data.table)] = np.where(column < 0, -1, data.table[:, column])
+    generator = MovieGenerator(data, texts, table, llm)
+    simulator = MovieSimulator(data, folder, generator)
+    return Bandit(
+        MovieContexts(data, n_movies),
+        Prompts(embedding, list(texts)),
+        generator,
+        simulator,
+        reward_std,
+        values=simulator.values if generator.free else None,
+        sentence_dim=data.embedding.shape[1],
+    )
+
+
+@lru_cache(1)
+def _bundled() -> World:
+    return World.load(BUNDLED)
+
+
+class MovieDescEnv(PromptEnv):
+    __doc__ = movie_bandit.__doc__
+
+    def __init__(self, render_mode: str | None = None, **settings: Any) -> None:
+        super().__init__(movie_bandit(**settings), render_mode)
+
+
+class MovieDescVectorEnv(PromptVectorEnv):
+    def __init__(self, num_envs: int = 1, render_mode: str | None = None, **settings: Any) -> None:
+        super().__init__(movie_bandit(**settings), num_envs, render_mode)

@@ -1,0 +1,103 @@
+"""The settings from which a movie world is built."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from offline_prompts.checks import one_of
+from offline_prompts.text.llm import LLM, SENTENCE_END
+
+_PAPER_TASK = (
+    "Broadly describe in a sentence the genres of the movie without including the name or any specifics of the movie. "
+    "Title: {title}"
+)
+_SMALL_TASK = "Broadly describe in one short sentence the genres of the movie, without its name.\nTitle: {title}\nGenres: {genres}"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The defaults make the bundled world. Templates may use {title}, {genres} and {prompt}."""
+
+    ratings: str = "ml-latest-small-2016"
+    positive_from: float = 4.0
+    negative_to: float = 3.0
+    min_each: int = 5
+    balance: bool = False
+    max_movies: int | None = None
+    stored_movies: int = 64
+
+    llm: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    dtype: str = "bfloat16"
+    max_new_tokens: int = 24
+    answer_start: str = "This movie is a"
+    stop: str | None = SENTENCE_END
+    plain_instruction: str = _SMALL_TASK
+    prompted_instruction: str = _SMALL_TASK + "\nKeyword: {prompt}"
+
+    collaborative: str = "factorised"
+    simulator_encoder: str = "distilbert/distilbert-base-uncased"
+    fine_tune: bool = False
+    epochs: int = 60
+    fine_tune_epochs: int = 3
+
+    feature_encoder: str | None = "sentence-transformers/all-MiniLM-L6-v2"  # None is the LLM's hidden states.
+    query_template: str = "{title}: {genres}"
+    prompt_template: str = "{prompt}"
+    dim: int = 20
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        one_of("collaborative", self.collaborative, "factorised", "neural")
+        if (self.feature_encoder or self.llm) == self.simulator_encoder:
+            raise ValueError("feature_encoder must differ from simulator_encoder, or learners see into the simulator")
+        if min(self.min_each, self.epochs, self.dim - 1, self.max_movies or 1) < 1 or self.stored_movies < 0:
+            raise ValueError("min_each, epochs and max_movies must be at least 1, dim 2, and stored_movies 0")
+        for name in ("plain_instruction", "prompted_instruction", "query_template", "prompt_template"):
+            try:
+                getattr(self, name).format(title="", genres="", prompt="")
+            except (KeyError, IndexError) as error:
+                raise ValueError(f"{name} may use {{title}}, {{genres}} and {{prompt}}, not {error}") from None
+        if "{prompt}" not in self.prompted_instruction:
+            raise ValueError("prompted_instruction must contain {prompt}")
+
+    def instruction(self, title: str, genres: str, prompt: str | None) -> str:
+        template = self.plain_instruction if prompt is None else self.prompted_instruction
+        return template.format(title=title, genres=genres, prompt=prompt)
+
+    def make_llm(self, name: str | None = None) -> LLM:
+        from offline_prompts.text.local import LocalLLM
+
+        settings: dict[str, Any] = {key: getattr(self, key) for key in ("dtype", "max_new_tokens", "answer_start", "stop")}
+        return LocalLLM(name or self.llm, **settings)
+
+    def make_feature_encoder(self) -> Any:
+        from offline_prompts.text.encoder import TextEncoder
+
+        return TextEncoder(self.feature_encoder) if self.feature_encoder else TextEncoder(self.llm, self.dtype)
+
+
+RECIPES = {
+    "small": Recipe(),
+    "paper": Recipe(
+        ratings="ml-10m",
+        positive_from=5.0,
+        min_each=10,
+        balance=True,
+        stored_movies=0,
+        llm="mistralai/Mistral-7B-Instruct-v0.2",
+        max_new_tokens=30,
+        answer_start="",
+        stop=None,
+        plain_instruction=_PAPER_TASK + ", Movie description: ",
+        prompted_instruction=_PAPER_TASK + ", Keyword: {prompt} Movie description: ",
+        collaborative="neural",
+        fine_tune=True,
+        feature_encoder=None,
+        query_template=_PAPER_TASK,
+        prompt_template="Associate the word - {prompt} - in the context of movie genres",
+    ),
+}
+
+
+def default_keywords() -> list[str]:
+    return (Path(__file__).parent / "keywords.txt").read_text("utf-8").splitlines()

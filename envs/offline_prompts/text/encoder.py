@@ -1,0 +1,56 @@
+"""Text to vectors."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+import transformers
+from accelerate import PartialState
+from torch import Tensor
+
+_BATCH_TOKENS = 2048
+
+
+@dataclass
+class TextEncoder:
+    """The mean of a model's last hidden states over a text's tokens. Any encoder, or an LLM, from the hub or a folder."""
+
+    name: str
+    dtype: str = "float32"
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(self.name, padding_side="right")
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        tokenizer.model_max_length = min(tokenizer.model_max_length, 512)
+        return tokenizer
+
+    @cached_property
+    def model(self) -> Any:
+        model = transformers.AutoModel.from_pretrained(self.name, dtype=self.dtype)
+        model = model.get_encoder() if model.config.is_encoder_decoder else model
+        return model.to(PartialState().device if torch.cuda.is_available() else "cpu").eval()
+
+    def pooled(self, texts: list[str]) -> Tensor:
+        """(n, hidden) for one batch, with gradients if they are on."""
+        batch = self.tokenizer(texts, padding=True, truncation=True, return_tensors="pt").to(self.model.device)
+        states = self.model(input_ids=batch.input_ids, attention_mask=batch.attention_mask).last_hidden_state
+        mask = batch.attention_mask[:, :, None]
+        return (states.float() * mask).sum(1) / mask.sum(1).clamp_min(1)
+
+    @torch.inference_mode()
+    def encode(self, texts: list[str]) -> np.ndarray:
+        """(n, hidden). Each distinct text is encoded once, in batches of like length."""
+        distinct = list(dict.fromkeys(texts))
+        lengths = np.array([len(ids) for ids in self.tokenizer(distinct, truncation=True).input_ids])
+        order, vectors = np.argsort(-lengths, kind="stable"), np.empty((len(distinct), self.model.config.hidden_size), np.float32)
+        while len(order):
+            batch, order = np.split(order, [_BATCH_TOKENS // max(1, lengths[order[0]])])
+            vectors[batch] = self.pooled([distinct[index] for index in batch]).cpu().numpy()
+        place = {text: index for index, text in enumerate(distinct)}
+        return vectors if len(distinct) == len(texts) else vectors[[place[text] for text in texts]]
