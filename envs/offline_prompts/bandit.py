@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import gymnasium as gym
 import numpy as np
 
 CHUNK = 2**20  # Entries of a rows-by-prompts array held at once.
@@ -121,4 +122,9 @@ def sample_actions(probs: np.ndarray, draws: np.ndarray) -> np.ndarray:
 
 
 def bandit_of(env: Any) -> Bandit:
+    """The parts behind an env. Batched code goes round wrappers, so one that changes the problem is refused."""
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, gym.ObservationWrapper | gym.ActionWrapper | gym.RewardWrapper):
+            raise ValueError(f"{type(env).__name__} would be bypassed: pass env.unwrapped, or swap a part of the env")
+        env = env.env
     return env if isinstance(env, Bandit) else env.unwrapped.bandit

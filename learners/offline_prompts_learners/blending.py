@@ -13,7 +13,7 @@ from offline_prompts_learners.reward_networks import Blend, FittedModel
 
 ON_SENTENCES = tuple(RewardModel(family, "sentence") for family in ("bilinear", "mlp", "towers"))
 ON_PROMPTS = (RewardModel("bilinear", "prompt"), RewardModel("mlp", "embedding"), RewardModel("towers", "prompt"))
-_SIGNIFICANT = 2.5  # Standard errors. Stricter than 1.96, because several candidates compete.
+_SIGNIFICANT = 3.0  # Standard errors. Strict, because several candidates compete, and networks stop on the same rows.
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from offline_prompts_learners.modules import randomise
 
+_PATIENCE = 5
+
 
 def descend(
     module: nn.Module, loss: Callable[[], Tensor], steps: int, rate: float, decay: float = 0.0, label: str | None = None
@@ -60,12 +62,12 @@ def fit_network(
     decay: float = 0.1,
     fresh: nn.Module | None = None,
     judge: Callable[[Tensor], Tensor] | None = None,
-    patience: int = 4,
+    plateau: int = 0,
 ) -> int:
     """Minimises `loss(rows)` from a random start of `fresh`, by default the whole module, and keeps averaged weights.
 
     Given `held_out` rows, it keeps the weights that did best on them, by `judge` or else the loss, stops once they
-    have stalled for `patience` checks, and returns their step.
+    stall, but not within the first `plateau` checks, and returns their step.
     """
     randomise(module if fresh is None else fresh, generator)
     size = min(512, max(32, len(train) // 32))
@@ -92,7 +94,7 @@ def fit_network(
             swap()
             if error < lowest - 1e-3 * abs(lowest):
                 best, best_step, lowest = [tensor.clone() for tensor in average], step, error
-            elif step - best_step >= patience * interval:
+            elif step >= max(best_step + _PATIENCE * interval, plateau * interval):
                 break
     for tensor, kept in zip(current, average if held_out is None else best, strict=True):
         tensor.copy_(kept)

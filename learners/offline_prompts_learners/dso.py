@@ -37,6 +37,10 @@ class DSO(SentenceLearner):
         weight = self.weight(problem)
         return lambda batch: credit.weighted_reward(weight(batch), batch.reward)
 
+    def steps_for(self, problem: Problem) -> int:
+        # One sampled prompt a row is a far noisier gradient than the sum over all.
+        return self.steps or super().steps_for(problem) * (4 if self.gradient == "sampled" else 1)
+
     @torch.no_grad()
     def weight(self, problem: Problem) -> Credit:
         """The function from a batch to its clipped kernel weights."""

@@ -20,9 +20,9 @@ from offline_prompts_learners.trainer import Trainer
 class OnlinePG(Trainer):
     """REINFORCE on `steps` batches of fresh rounds, less each batch's mean reward. It sees rewards only."""
 
-    steps: int = 1250
+    steps: int = 800
     batch_size: int = 512
-    learning_rate: float = 5e-3
+    learning_rate: float = 1e-2
 
     def fit(self, env: Any) -> NetworkPolicy:
         bandit, rng = bandit_of(env), np.random.default_rng([self.seed, 3])

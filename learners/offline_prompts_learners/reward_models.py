@@ -75,7 +75,7 @@ class RewardModel:
                 agreement = torch.cosine_similarity(effect - effect.mean(), rest - rest.mean(), 0, 1e-30)
                 return (1 - agreement.clamp(min(0.9, 2 / len(rows) ** 0.5), 0.9999) ** 2).log() + 0.1 * loss(rows).log()
 
-            steps = fit_network(model.trained_part(), loss, rows, held_out, problem.torch_rng, steps, judge=judge, patience=12)
+            steps = fit_network(model.trained_part(), loss, rows, held_out, problem.torch_rng, steps, judge=judge, plateau=14)
         count = problem.action[rows].bincount(minlength=problem.n_prompts)
         model.penalty = self.conservative * problem.rewards.scale / (1 + count).sqrt()
         return model.requires_grad_(False), replace(self, steps=steps)

@@ -100,8 +100,13 @@ def fit_stand_in(
     def error(rows: Tensor) -> Tensor:
         return (net(query[rows], action[rows]) - residual[rows]).square().mean()
 
-    interacts = not complete and fit_network(net, error, train, held_out, generator, min(1500, len(train) // 4)) > 0
-    interacts = interacts and bool(error(held_out) < 0.97 * residual[held_out].square().mean())
+    def helps(steps: int, margin: float) -> bool:
+        net.own.zero_()
+        fit_network(net, error, train, held_out, generator, min(steps, len(train) // 4))
+        return bool(error(held_out) < (1 - margin) * residual[held_out].square().mean())
+
+    # A short trial saves the long one where queries and prompts simply add up.
+    interacts = not complete and helps(200, 0.01) and helps(1500, 0.03)
     stand_in = StandIn(inputs, outputs, n_prompts, _RANK * interacts, len(recurring)).to(query.device)
     if stand_in.tower is not None:
         explained = torch.cat([net(query[rows], action[rows]) for rows in chunks(len(action), 64)])

@@ -19,6 +19,18 @@ Credit = Callable[[Batch], Tensor]
 Draw = Callable[[], tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]]
 
 
+def policy_loss(logits: Tensor, credit: Callable[[Tensor], Tensor]) -> Tensor:
+    """Minus the objective. Its gradient in the logits, pi * (credit - value), is supplied directly, which is faster."""
+    with torch.no_grad():
+        # Raising the far tail of the softmax avoids denormal numbers, which are many times slower.
+        probs = (logits - logits.amax(1, keepdim=True)).clamp_(min=-30).softmax(1)
+        gain = probs * credit(probs)
+        value = gain.sum(1, keepdim=True)
+        gradient = gain.addcmul_(probs, value, value=-1)
+    surrogate = torch.dot(logits.flatten(), gradient.flatten()) / len(logits)
+    return -(surrogate - surrogate.detach() + value.mean())
+
+
 @dataclass(kw_only=True)
 class Trainer:
     """Settings that all policy-gradient learners share.
@@ -56,15 +68,7 @@ class Trainer:
     def ascend(self, policy: NetworkPolicy, draw: Draw, steps: int, shown: TorchPolicy | None = None) -> None:
         def loss() -> Tensor:
             obs, prompts, credit = draw()
-            logits = policy.logits(obs, prompts)
-            with torch.no_grad():
-                # Raising the far tail of the softmax avoids denormal numbers, which are many times slower.
-                probs = (logits - logits.amax(1, keepdim=True)).clamp_(min=-30).softmax(1)
-                gain = probs * credit(probs)
-                value = gain.sum(1, keepdim=True)
-                gradient = gain.addcmul_(probs, value, value=-1)
-            surrogate = torch.dot(logits.flatten(), gradient.flatten()) / len(obs)
-            return -(surrogate - surrogate.detach() + value.mean())
+            return policy_loss(policy.logits(obs, prompts), credit)
 
         self.history_, self.monitored_ = [], {}
         label = type(self).__name__ if self.progress else None

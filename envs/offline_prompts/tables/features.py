@@ -1,0 +1,146 @@
+"""From a column of raw attributes to vectors, in the same way for a table and for one request."""
+
+import math
+import threading
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from offline_prompts.tables import cells
+from offline_prompts.tables.columns import as_days, as_numbers, as_text, each_distinct
+from offline_prompts.text.projection import principal_components, project
+
+DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+TEXT_DIM, MAX_LEVELS = 20, 100
+_FEW = 20  # Up to this many distinct texts are better told apart as categories.
+_REMEMBERED = 20_000
+
+
+class Encodings:
+    """A text encoder that loads when first needed, serves one thread at a time, and remembers recent texts."""
+
+    def __init__(self, name: str) -> None:
+        self.name = str(Path(name).resolve()) if Path(name).is_dir() else name
+        self.lock, self.known = threading.Lock(), dict[str, np.ndarray]()
+
+    @cached_property
+    def encoder(self) -> Any:
+        from offline_prompts.text.encoder import TextEncoder
+
+        return TextEncoder(self.name)
+
+    def __call__(self, texts: list[str]) -> np.ndarray:
+        with self.lock:
+            found = {text: self.known[text] for text in texts if text in self.known}
+            if new := [text for text in dict.fromkeys(texts) if text not in found]:
+                found.update(zip(new, self.encoder.encode(new), strict=True))
+                if len(self.known) > _REMEMBERED:
+                    self.known.clear()
+                self.known.update(found)
+            return np.stack([found[text] for text in texts])
+
+
+def kind_of(column: pd.Series) -> str:
+    """ "number", "date", "category" or "text", by most of a sample of the cells that are present."""
+    present = column.dropna()
+    texts = [text for text in as_text(present.iloc[:: max(1, len(present) // 2000)]).dropna() if not cells.is_missing(text)]
+    if not texts:
+        return "category"
+    codes = any(text.isdigit() and not cells.looks_numeric(text) for text in texts)
+    if np.mean([cells.looks_numeric(text) for text in texts]) > 0.5 and not codes and not _yes_no_maybe(texts):
+        return "number"
+    if np.mean([bool(cells.DATE.fullmatch(text)) for text in texts]) > 0.5:
+        return "date"
+    wordy = np.mean([len(text.split()) >= 3 or (len(text) > 6 and not text.isascii()) for text in texts]) > 0.3
+    return "text" if wordy and len(set(texts)) > _FEW else "category"
+
+
+def parsed(column: pd.Series, kind: str) -> pd.Series:
+    """The column's meaning, whatever its spelling."""
+    if kind in ("category", "text"):
+        return as_text(column).str.casefold() if kind == "category" else as_text(column)
+    try:
+        return as_numbers(column) if kind == "number" else as_days(column)
+    except ValueError as error:
+        raise ValueError(f"{error} (if the column holds categories, learn with --category)") from None
+
+
+def _yes_no_maybe(texts: list[str]) -> bool:
+    return not any(map(str.isdigit, "".join(set(texts)))) and not all(map(cells.looks_numeric, set(texts)))
+
+
+@dataclass
+class Feature:
+    """One column's encoding.
+
+    A number or date is standardised and held within the range seen, with a second entry that flags a gap if the
+    logs had gaps. A category is one-hot over its commonest `levels`, and any other is all zeros. Text is encoded, and
+    reduced by `projection`.
+    """
+
+    name: str
+    kind: str
+    levels: list[str] = field(default_factory=list)
+    mean: float = 0.0
+    scale: float = 1.0
+    low: float = 0.0
+    high: float = 0.0
+    gaps: bool = False
+    projection: np.ndarray | None = None
+
+    @classmethod
+    def fit(cls, column: pd.Series, kind: str, encode: Encodings) -> "Feature":
+        feature = cls(str(column.name), kind)
+        if kind == "category":
+            counts = parsed(column, kind).value_counts().sort_index().sort_values(ascending=False, kind="stable")
+            feature.levels = counts[counts >= 3].index[:MAX_LEVELS].tolist()
+        elif kind == "text":
+            distinct = sorted(as_text(column).dropna().unique()) or [""]
+            feature.projection = principal_components(encode(distinct[:: -(-len(distinct) // 2000)]), TEXT_DIM)
+        else:
+            values = parsed(column, kind)
+            known = values.dropna().to_numpy() if values.notna().any() else np.zeros(1)
+            # The outermost half percent are often typing errors or codes for "unknown".
+            feature.low, feature.high = map(float, np.quantile(known, [0.005, 0.995] if len(np.unique(known)) > 50 else [0, 1]))
+            known = known.clip(feature.low, feature.high)
+            feature.mean, feature.scale, feature.gaps = float(known.mean()), float(known.std()) or 1.0, bool(values.hasnans)
+        return feature
+
+    def table(self, column: pd.Series, encode: Encodings) -> np.ndarray:
+        if self.kind in ("number", "date"):
+            return self._numbers(parsed(column, self.kind).to_numpy())
+        codes, texts = each_distinct(column, cells.text_of)
+        return self._texts(texts, encode)[codes]
+
+    def one(self, cell: Any, encode: Encodings) -> np.ndarray:
+        try:
+            if self.kind in ("number", "date"):
+                return self._numbers(np.array([(cells.number_of if self.kind == "number" else cells.day_of)(cell)]))[0]
+            return self._texts([cells.text_of(cell)], encode)[0]
+        except ValueError as error:
+            raise ValueError(f"attribute {self.name!r}: {error}") from None
+
+    def _numbers(self, values: np.ndarray) -> np.ndarray:
+        vectors, gap = np.empty((len(values), 1 + self.gaps), np.float32), np.isnan(values)
+        vectors[:, -1] = gap
+        vectors[:, 0] = (np.minimum(np.maximum(values, self.low), self.high) - self.mean) / self.scale
+        vectors[gap, 0] = 0
+        return vectors
+
+    def _texts(self, texts: list[str | None], encode: Encodings) -> np.ndarray:
+        if self.projection is None:
+            place = np.array([self._places.get(text and text.strip().casefold(), math.inf) for text in texts])
+            return (place[:, None] == np.arange(len(self.levels))).astype(np.float32)
+        vectors, present = np.zeros((len(texts), TEXT_DIM), np.float32), [at for at, text in enumerate(texts) if text]
+        for start in range(0, len(present), 4096):
+            part = present[start : start + 4096]
+            vectors[part] = project(encode([str(texts[at]).strip() for at in part]), self.projection)
+        return vectors
+
+    @cached_property
+    def _places(self) -> dict[str | None, int]:
+        return {level: place for place, level in enumerate(self.levels)}

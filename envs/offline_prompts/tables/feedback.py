@@ -1,0 +1,50 @@
+"""Joining logs with the feedback that lives in a second table."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from offline_prompts.checks import one_of
+from offline_prompts.tables.columns import as_numbers, as_text, find_column, refuse
+from offline_prompts.tables.reading import read_table
+
+
+def join_feedback(
+    logs: pd.DataFrame,
+    feedback: str | Path | pd.DataFrame,
+    join_on: str,
+    reward: str,
+    missing: str | None = None,
+    repeated: str | None = None,
+) -> tuple[pd.DataFrame, str]:
+    """The logs with the feedback's `reward` column, never with more rows, and a sentence on what did not match.
+
+    `join_on` is the key's column, or "logs_column=feedback_column". `missing` ("zero" or "drop") settles logs without
+    feedback, and `repeated` ("mean", "sum", "max" or "last") several scores for one key; each is needed if it arises.
+    """
+    one_of("missing_feedback", missing, None, "zero", "drop")
+    one_of("repeated_feedback", repeated, None, "mean", "sum", "max", "last")
+    ours, _, theirs = join_on.partition("=")
+    key = as_text(logs[find_column(logs, ours)])
+    refuse(key, key.isna() | key.duplicated(), "{} is not a key of its own, so feedback cannot be matched to this row")
+    scores = read_table(feedback)
+    try:
+        their_key = as_text(scores[find_column(scores, theirs or ours)])
+        value = as_numbers(scores[find_column(scores, reward)])
+        wanted = their_key.isin(key) & value.notna()
+        if repeated is None:
+            advice = "say how to combine its scores with --repeated-feedback mean, sum, max or last"
+            refuse(their_key[wanted], their_key[wanted].duplicated(), f"{{}} has feedback twice: {advice}")
+    except ValueError as error:
+        raise ValueError(f"feedback: {error}") from None
+    if not wanted.any():
+        raise ValueError(f"no feedback matches the logs: keys look like {key.iloc[0]!r} and {their_key.iloc[0]!r}")
+    matched = key.map(value[wanted].groupby(their_key[wanted]).agg(repeated or "last"))
+    lacking, unused = int(matched.isna().sum()), int((~their_key.isin(key)).sum())
+    if missing is None:
+        advice = f"{lacking} of {len(logs)} rows have none, so say what that means with --missing-feedback zero or drop"
+        refuse(key, matched.isna(), f"{{}} has no feedback; {advice}")
+    joined = logs.assign(**{find_column(logs, reward, required=False) or reward: matched.fillna(0)})
+    fate = {None: "", "zero": " and count as reward 0", "drop": " and were dropped"}[missing]
+    note = f"{lacking} of {len(logs)} log rows had no feedback{fate}; {unused} of {len(scores)} feedback rows matched no log row."
+    return joined[matched.notna()] if missing == "drop" else joined, note

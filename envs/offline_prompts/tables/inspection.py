@@ -1,0 +1,30 @@
+"""How a table of logs is understood."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from offline_prompts.tables.layout import Layout, Source, open_logs
+
+
+def inspect_logs(logs: Source | Sequence[Source], **columns: Any) -> dict[str, Any]:
+    """How the logs are understood. Checks every cell that learning would read, and loads no model."""
+    table = open_logs(logs, Layout(**columns))
+    counts = table.prompt.str.strip().value_counts()
+    features = [
+        {"name": name, "role": role, "kind": kind, "missing": int(table.parsed(name).isna().sum())}
+        for role, group in (("user", table.user), ("query", table.query))
+        for name, kind in group.items()
+    ]
+    propensity = None if table.propensity is None else [float(table.propensity.min()), float(table.propensity.max())]
+    return {
+        "rows": len(table.table),
+        "prompts": len(counts),
+        "rows_per_prompt": [int(counts.min()), int(counts.max())],
+        "reward_type": "binary" if table.reward.isin([0, 1]).all() else "continuous",
+        "mean_reward": float(table.reward.mean()),
+        "propensity_range": propensity,
+        "columns": table.names,
+        "features": features,
+        "unused": [name for name in table.table if name not in (*table.names.values(), *table.user, *table.query)],
+        "notes": table.notes,
+    }

@@ -1,0 +1,34 @@
+"""Finding the rows of new logs that a policy has already seen, from the rows' fingerprints."""
+
+import numpy as np
+
+_RUN = 64
+
+
+def seen_before(old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, bool]:
+    """Which new rows are old ones, and whether that is certain.
+
+    Where rows differ from each other, a match is a copy. Where they do not, as with a few categories and clicks,
+    fresh rows match too. Then only long runs in the same order count, and too many other matches are an error.
+    """
+    _, counts = np.unique(old, return_counts=True)
+    novelty = (counts == 1).sum() / len(old)  # The chance that a fresh row is unlike all old ones (Good and Turing).
+    matches = np.isin(new, old)
+    if novelty >= 0.99:
+        return matches, True
+    if len(new) == len(old) and (np.sort(new) == np.sort(old)).all():
+        return matches, True
+    seen = np.zeros(len(new), bool)
+    if min(len(old), len(new)) >= _RUN:
+        seen = np.convolve(np.isin(_runs(new), _runs(old)), np.ones(_RUN)) > 0
+    rest, expected = matches[~seen], novelty * (~seen).sum()
+    if expected - (~rest).sum() > 6 * np.sqrt(expected * (1 + 2 * len(rest) / len(old))) + 1:
+        raise ValueError("more of these rows match the training logs than fresh rows would: pass only newer logs")
+    return seen, False
+
+
+def _runs(rows: np.ndarray) -> np.ndarray:
+    total = np.zeros(len(rows) - _RUN + 1, np.uint64)
+    for offset in range(_RUN):
+        total = total * np.uint64(1_000_003) + rows[offset : offset + len(total)]
+    return total

@@ -1,0 +1,119 @@
+"""Table files in, and out."""
+
+import glob
+import gzip
+import io
+import re
+from pathlib import Path
+
+import duckdb
+import pandas as pd
+
+from offline_prompts.storage import replacing
+from offline_prompts.tables.dsjson import read_dsjson
+
+MAX_BYTES = 4 * 2**30
+# A spreadsheet would run such a cell as a formula, so it is written, and read, with an apostrophe before it.
+_FORMULA = r"'*[=+\-@\t\r]"
+_NUMBER = r"[+-]?[\d.]+(?:[eE][+-]?\d+)?"
+
+
+def read_table(source: str | Path | pd.DataFrame) -> pd.DataFrame:
+    """A DataFrame, or a CSV, TSV, JSON Lines, DSJSON or Parquet file, gzipped or not. Empty rows are dropped.
+
+    The index is the row's number in the data, from 1, for messages. CSV cells stay text: see `columns`.
+    """
+    if isinstance(source, pd.DataFrame):
+        table, name = source.set_axis(range(1, len(source) + 1)), "the table"
+    else:
+        path, name = Path(source), str(source)
+        if not path.is_file():
+            raise ValueError(f"{path}: no such file")
+        if not 0 < path.stat().st_size <= MAX_BYTES:
+            raise ValueError(f"{path} is empty, or over the limit of {MAX_BYTES // 2**30} GB")
+        try:
+            table = _read_file(path)
+        except (duckdb.Error, OSError, EOFError, ValueError) as error:
+            lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith("Original Line")]
+            raise ValueError(f"cannot read {path}: {' '.join(lines[:2])[:300]}") from error
+        table = table.dropna(how="all")
+    table = table.set_axis([str(column).strip() for column in table.columns], axis=1)
+    if table.columns.has_duplicates:
+        raise ValueError(f"{name} has two columns named {table.columns[table.columns.duplicated()][0]!r}")
+    if not len(table):
+        raise ValueError(f"{name} has no rows")
+    return table
+
+
+def write_table(table: pd.DataFrame, path: str | Path) -> None:
+    """Writes Parquet, JSON Lines, TSV or CSV, as the name says."""
+    kind = _kind(Path(path))
+    with replacing(path) as new:
+        if kind == "parquet":
+            table.to_parquet(new, index=False)
+        elif kind == "json":
+            table.to_json(new, orient="records", lines=True, double_precision=15, date_format="iso")
+        else:
+            spreadsheet_safe(table).to_csv(new, sep="\t" if ".tsv" in new.suffixes else ",", index=False)
+
+
+def spreadsheet_safe(table: pd.DataFrame) -> pd.DataFrame:
+    def guarded(cell: object) -> object:
+        return f"'{cell}" if isinstance(cell, str) and re.match(_FORMULA, cell) and not re.fullmatch(_NUMBER, cell) else cell
+
+    texts = {name: table[name].map(guarded) for name in table if not pd.api.types.is_numeric_dtype(table[name])}
+    return table.assign(**texts).rename(columns=guarded)
+
+
+def _kind(path: Path) -> str:
+    suffix = Path(re.sub(r"\.gz(ip)?$", "", path.name.lower())).suffix
+    if suffix in (".xlsx", ".xls", ".ods", ".zip"):
+        raise ValueError(f"{suffix} files are not supported: use CSV, TSV, JSON Lines or Parquet")
+    return {".parquet": "parquet", ".pq": "parquet", ".dsjson": "json", ".jsonl": "json", ".ndjson": "json", ".json": "json"}.get(suffix, "csv")
+
+
+def _read_file(path: Path) -> pd.DataFrame:
+    kind, pattern = _kind(path), glob.escape(str(path.resolve()))
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"\x1f\x8b"
+    options = f"compression = '{'gzip' if zipped else 'none'}', hive_partitioning = false"
+    with duckdb.connect() as db, gzip.open(path) if zipped else path.open("rb") as file:
+        db.execute("SET enable_progress_bar = false")
+        if kind == "csv":
+            dialect = """header = false, all_varchar = true, quote = '"', escape = '"', comment = ''"""
+            return _under_header(db.execute(f"FROM read_csv(?, {dialect}, {options})", [pattern]).to_arrow_table().to_pandas())
+        if kind == "parquet":
+            table = pd.read_parquet(file)
+        elif re.search(rb'"_label_?(cost|Action|Index)"', file.read(2**20)):
+            file.seek(0)
+            table = read_dsjson(io.TextIOWrapper(file, "utf-8-sig"))
+        else:
+            rows = db.sql(f"FROM read_json(?, sample_size = -1, {options})", params=[pattern])
+            # A field with values of mixed types arrives as JSON. Its text is wanted, without the quotes.
+            cells = [f"#{at + 1}" + (" ->> '$'" if str(of) == "JSON" else "") for at, of in enumerate(rows.types)]
+            flat = rows.select(", ".join(cells)).to_arrow_table().rename_columns(rows.columns).flatten().flatten()
+            table = flat.to_pandas(integer_object_nulls=True)
+    return table.set_axis(range(1, len(table) + 1))
+
+
+def _under_header(cells: pd.DataFrame) -> pd.DataFrame:
+    """The header is the first row that is over half full: a title above it is not."""
+    cells = cells.dropna(axis=1, how="all")
+    full = (2 * cells.head(50).notna().sum(axis=1) > cells.shape[1]).to_numpy()
+    if not full.any():
+        raise ValueError("no header row found")
+    top = int(full.argmax())
+    names = cells.iloc[top].fillna("").tolist()
+    if len(names) == 1 and (separator := re.search(r"[,;\t|]", names[0])):
+        counts = cells.iloc[top:, 0].dropna().str.count(re.escape(separator[0]))
+        raise ValueError(f"row {(counts != counts.iloc[0]).idxmax() - top} does not have the header's number of fields")
+    table = cells.iloc[top + 1 :].set_axis(range(1, len(cells) - top))
+    padded = any(name != name.strip() for name in names)
+
+    def plain(column: pd.Series) -> pd.Series:
+        column = column.str.strip().replace("", None) if padded else column
+        guarded = column.str.match(f"'{_FORMULA}", na=False)
+        return column.mask(guarded, column.str[1:]) if guarded.any() else column
+
+    table = pd.DataFrame({at: plain(table[column]) for at, column in enumerate(table)})
+    return table.set_axis([name or f"column {at + 1}" for at, name in enumerate(names)], axis=1)

@@ -1,0 +1,7 @@
+"""From a team's table of logs to a report and a policy in production."""
+
+from offline_prompts.tables.inspection import inspect_logs
+from offline_prompts_learners.product.chooser import Chooser, Chosen
+from offline_prompts_learners.product.workflow import Assessment, Learned, choose, evaluate_logs, learn
+
+__all__ = ["Assessment", "Chooser", "Chosen", "Learned", "choose", "evaluate_logs", "inspect_logs", "learn"]

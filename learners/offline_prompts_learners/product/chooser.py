@@ -1,0 +1,69 @@
+"""Serving a learned policy."""
+
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+
+from offline_prompts.bandit import chunks, sample_actions
+from offline_prompts.tables.columns import find_column
+from offline_prompts.tables.featuriser import Featuriser
+from offline_prompts.tables.layout import Source
+from offline_prompts.tables.reading import read_table
+from offline_prompts_learners.policies import EpsilonGreedyPolicy, load_policy
+
+
+class Chosen(NamedTuple):
+    """Log both: the propensity is what makes the next round's estimates unbiased."""
+
+    prompt: str
+    propensity: float
+
+
+class Chooser:
+    """A policy with its featuriser and prompts. One instance may serve many threads.
+
+    `explore` replaces the policy's probability of a uniform prompt. With no `seed`, draws differ in every process.
+    """
+
+    def __init__(self, featuriser: Featuriser, policy: EpsilonGreedyPolicy, explore: float | None = None, seed: int | None = None) -> None:
+        if explore is not None:
+            policy = EpsilonGreedyPolicy(policy.model, explore, policy.candidates, policy.support)
+        self.featuriser, self.policy, self.prompts = featuriser, policy, featuriser.prompts
+        self._seeded, self._lock = None if seed is None else np.random.default_rng(seed), threading.Lock()
+
+    @classmethod
+    def load(cls, folder: str | Path, explore: float | None = None, seed: int | None = None, encoder: str | None = None) -> Self:
+        """`encoder` is where the text encoder is now, if it was a folder that has moved."""
+        policy: Any = load_policy(folder)
+        return cls(Featuriser.load(Path(folder), encoder), policy, explore, seed)
+
+    def choose(self, attributes: Mapping[str, Any]) -> Chosen:
+        """A prompt for one request's raw attributes, keyed as the logs' columns were."""
+        action, propensity = self._draw(self.featuriser.observation(attributes))
+        return Chosen(self.prompts[action[0]], float(propensity[0]))
+
+    def choose_all(self, requests: Source) -> pd.DataFrame:
+        """The requests, with `prompt` and `propensity` columns added or replaced."""
+        table = read_table(requests)
+        obs = self.featuriser.observations(table)
+        draws = [self._draw(obs[rows]) for rows in chunks(len(obs), len(self.prompts))]
+        action, propensity = (np.concatenate(parts) for parts in zip(*draws, strict=True))
+        added = {"prompt": np.array(self.prompts, object)[action], "propensity": propensity.astype(float)}
+        table = table.assign(**{find_column(table, name, required=False) or name: added[name] for name in added})
+        return table.set_axis(requests.index) if isinstance(requests, pd.DataFrame) else table.reset_index(drop=True)
+
+    def probs(self, requests: Source) -> np.ndarray:
+        """(requests, prompts) probabilities, in the order of `prompts`."""
+        return self.policy.probs(self.featuriser.observations(read_table(requests)))
+
+    def _draw(self, obs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        probs = self.policy.probs(obs)
+        with self._lock:
+            # A generator kept from before a server forks would give every worker the same draws.
+            draws = (self._seeded or np.random.default_rng()).random(len(obs))
+        action = sample_actions(probs, draws)
+        return action, probs[np.arange(len(obs)), action]
