@@ -1,0 +1,54 @@
+"""Vowpal Wabbit, with the prompts' embeddings as action-dependent features."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from offline_prompts.bandit import checked_probs, sample_actions
+from offline_prompts.logs import LoggedDataset
+from offline_prompts_baselines.online.runner import replay
+
+
+def _features(namespace: str, values: np.ndarray) -> str:
+    return f"|{namespace} " + " ".join(f"{index}:{value:.5g}" for index, value in enumerate(values.tolist()))
+
+
+class VowpalWabbit:
+    """`--cb_explore_adf` with `options`. The namespaces are x (context), e (prompt embedding) and i (prompt identity).
+
+    `env` may be a `LoggedDataset` instead: `VowpalWabbit(logs, "--epsilon 0 -q xe").fit(logs)` learns offline.
+    """
+
+    def __init__(self, env: Any, options: str = "--squarecb -q xe", seed: int = 0) -> None:
+        from vowpalwabbit import Workspace
+
+        embedding = env.prompt_embedding if isinstance(env, LoggedDataset) else env.unwrapped.prompts.embedding
+        self.vw = Workspace(f"--cb_explore_adf --quiet -b 22 --random_seed {seed} {options}")
+        self.lines = [f"{_features('e', row)} |i p{index}" for index, row in enumerate(embedding)]
+        # Parsing the prompts costs more than scoring them, so it is done once.
+        self.examples = self.vw.parse(self.lines)
+        self.rng, self.propensity = np.random.default_rng(seed), 1.0
+
+    def probs(self, obs: np.ndarray) -> np.ndarray:
+        rows = []
+        for row in obs:
+            shared = self.vw.parse([f"shared {_features('x', row)}"])
+            rows.append(self.vw.predict(shared + self.examples))
+            self.vw.finish_example(shared)
+        return np.array(rows)
+
+    def act(self, obs: np.ndarray) -> int:
+        probs = checked_probs(self, obs[None], len(self.lines))
+        action = int(sample_actions(probs, self.rng.random(1))[0])
+        self.propensity = probs[0, action]
+        return action
+
+    def update(self, obs: np.ndarray, action: int, reward: float, info: dict[str, Any]) -> None:
+        label = f"0:{-reward:.7g}:{info.get('propensity', self.propensity):.7g}"
+        fresh = self.vw.parse([f"shared {_features('x', obs)}", f"{label} {self.lines[action]}"])
+        self.vw.learn([fresh[0], *self.examples[:action], fresh[1], *self.examples[action + 1 :]])
+        self.vw.finish_example(fresh)
+
+    def fit(self, logs: LoggedDataset, generator: object = None) -> Self:
+        replay(self, logs)
+        return self

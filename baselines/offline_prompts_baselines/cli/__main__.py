@@ -1,0 +1,3 @@
+from offline_prompts_baselines.cli import main
+
+main()

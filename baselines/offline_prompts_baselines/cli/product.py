@@ -1,0 +1,148 @@
+"""Commands for a team's own logs."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable
+from inspect import Parameter, signature
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from offline_prompts_baselines.cli.output import say, show_json, show_table
+
+Logs = Annotated[list[Path], Argument(help="CSV, TSV, JSON Lines, DSJSON or Parquet files, gzipped or not.")]
+Folder = Annotated[Path, Argument(help="A folder made by learn.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
+
+_COLUMNS = {
+    "prompt": "The column of prompts, as strings or ids. [default: prompt]",
+    "reward": "The column of rewards: numbers, or true and false. [default: reward]",
+    "propensity": "The column with each logged prompt's probability. [default: propensity]",
+    "sentence": "The column of generated text. [default: sentence]",
+    "user_id": "The column that groups a user's rows in intervals. [default: user_id]",
+    "feedback": "A second table that holds the rewards.",
+    "join_on": "The key shared with the feedback: COLUMN, or LOGS_COLUMN=FEEDBACK_COLUMN.",
+    "missing_feedback": "What a row without feedback means: zero or drop.",
+    "repeated_feedback": "How to combine several scores for one row: mean, sum, max or last.",
+}
+_FEATURES = {
+    "user": "A column or pattern of user attributes; repeatable. [default: user_*]",
+    "query": "A column or pattern that describes the query; repeatable. [default: query, query_*]",
+    "category": "A feature to read as categories; repeatable.",
+    "text": "A feature to read as text; repeatable.",
+}
+
+
+def _with_columns(features: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Shows a command's `**columns` to Typer as options."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        kinds: Any = [(_COLUMNS, str | None), (_FEATURES if features else {}, list[str] | None)]
+        options = [
+            Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, Option(help=text)])
+            for group, kind in kinds
+            for name, text in group.items()
+        ]
+        own = signature(command)
+        wrapper = functools.wraps(command)(lambda **given: command(**given))
+        wrapper.__signature__ = own.replace(parameters=[*list(own.parameters.values())[:-1], *options])  # type: ignore[attr-defined]
+        return wrapper
+
+    return decorate
+
+
+@_with_columns(features=True)
+def inspect(logs: Logs, json: Json = False, **columns: Any) -> None:
+    """Show how a table of logs is understood, and check it."""
+    from offline_prompts.tables.inspection import inspect_logs
+
+    found = inspect_logs(logs, **columns)
+    if json:
+        return show_json(found)
+    fewest, most = found["rows_per_prompt"]
+    say(f"{found['rows']} rows; {found['prompts']} prompts, with {fewest} to {most} rows each")
+    say(f"Reward: {found['reward_type']}, mean {found['mean_reward']:.4g}")
+    if found["propensity_range"]:
+        say("Propensities: from {:.3g} to {:.3g}".format(*found["propensity_range"]))
+    say("Columns: " + ", ".join(f"{role} = {name}" for role, name in found["columns"].items()), "")
+    show_table("Features", ["column", "role", "kind", "missing"], [list(feature.values()) for feature in found["features"]])
+    say(f"Unused: {', '.join(found['unused']) or 'none'}", *found["notes"])
+
+
+@_with_columns(features=True)
+def learn(
+    logs: Logs,
+    out: Annotated[Path, Option(help="The folder for the policy and its report.")],
+    prompts: Annotated[Path | None, Option(help="A text file of candidate prompts, one a line.")] = None,
+    encoder: Annotated[str | None, Option(help="The text encoder: a name on the model hub, or a folder.")] = None,
+    explore: Annotated[float, Option(help="The share of requests that get a uniform prompt.")] = 0.05,
+    seed: int = 0,
+    force: Force = False,
+    json: Json = False,
+    **columns: Any,
+) -> None:
+    """Learn a policy, with a report on whether to ship it."""
+    from offline_prompts_learners import product
+
+    columns |= {"encoder": encoder} if encoder else {}
+    learned = product.learn(logs, out, prompts=read_lines(prompts), explore=explore, seed=seed, force=force, **columns)
+    report, best = learned.report, learned.chooser.prompts[learned.report.best_single]
+    if json:
+        return show_json(dataclasses.asdict(report) | {"best_single": best, "notes": learned.notes})
+    _summary(report, learned.notes, {f"the best single prompt ({best[:60]!r})": report.gain_over_best_single})
+    say(f"Policy and report: {out / 'report.html'}")
+
+
+@_with_columns(features=False)
+def evaluate(policy: Folder, logs: Logs, seed: int = 0, json: Json = False, **columns: Any) -> None:
+    """Estimate a saved policy's gain on newer logs."""
+    from offline_prompts_learners.product import evaluate_logs
+
+    assessment = evaluate_logs(policy, logs, seed=seed, **columns)
+    if json:
+        return show_json(dataclasses.asdict(assessment))
+    _summary(assessment, assessment.notes, {})
+
+
+def choose(
+    policy: Folder,
+    requests: Annotated[Path, Argument(help="A table with the feature columns that the policy learned from.")],
+    out: Annotated[Path | None, Option(help="Write this table instead of printing CSV.")] = None,
+    explore: Annotated[float | None, Option(help="Replace the policy's share of uniform prompts.")] = None,
+    seed: int | None = None,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Add a prompt and its propensity to each request."""
+    from offline_prompts.tables.reading import spreadsheet_safe, write_table
+    from offline_prompts_learners import product
+
+    check_new(out, force)
+    chosen = product.choose(policy, requests, explore=explore, seed=seed)
+    if out is not None:
+        write_table(chosen, out)
+    if json:
+        print(chosen.to_json(orient="records", double_precision=15, date_format="iso"))
+    elif out is None:
+        spreadsheet_safe(chosen).to_csv(sys.stdout, index=False)
+
+
+def check_new(out: Path | None, force: bool) -> None:
+    if out is not None and out.exists() and not force:
+        raise ValueError(f"{out} exists: pass --force to replace it")
+
+
+def read_lines(path: Path | None) -> list[str] | None:
+    return None if path is None else [line for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
+
+
+def _summary(result: Any, notes: list[str], others: dict[str, Any]) -> None:
+    from offline_prompts_learners.product.report import ADVICE
+
+    say(f"Verdict: {result.verdict}. {ADVICE[result.verdict]}")
+    for name, gain in ({f"the logging policy (reward {result.logging_value:.3g})": result.gain} | others).items():
+        say(f"Gain over {name}: {gain.value:+.3g}, 95% interval {gain.lower:+.3g} to {gain.upper:+.3g}")
+    say(f"Effective rows: {result.gain.effective_rows:.0f}; unsupported: {result.gain.unsupported:.1%}", *notes)

@@ -1,0 +1,60 @@
+"""What an experiment is: labelled jobs, and a way to sum up their results."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from offline_prompts_baselines.experiments.sweep import Job
+from offline_prompts_baselines.summary import mean_and_margin
+
+Labelled = list[tuple[dict[str, Any], Job]]
+
+
+@dataclass(frozen=True)
+class Options:
+    """`quick` shrinks everything, to check that it runs. `extra` has users' learners or agents, with their code's hash."""
+
+    quick: bool = False
+    seeds: int | None = None
+    extra: dict[str, str] = field(default_factory=dict)
+
+    def seed_range(self, usual: int) -> range:
+        return range(self.seeds or (2 if self.quick else usual))
+
+    def problem(self, **settings: Any) -> dict[str, Any]:
+        if self.quick and settings.get("env") != "movies":
+            settings["n_prompts"] = min(settings.get("n_prompts", 1000), 30)
+        return settings
+
+    def learn(self, problem: dict[str, Any], seed: int, method: str, rows: int = 8000, generator: bool = True, **settings: Any) -> Job:
+        job = {"kind": "learn", "problem": self.problem(**problem), "seed": seed, "method": method, "settings": settings}
+        if self.quick and method not in ("AutoLearner", "Logging", "VowpalWabbit", *self.extra):
+            settings["steps"] = 30
+        if method in self.extra:
+            job["code"] = self.extra[method]
+        if method == "OnlinePG":
+            return job
+        # Smaller logs are the start of the default ones.
+        shrink = 25 if self.quick else 1
+        return job | {"rows": rows // shrink, "collected": max(rows, 8000) // shrink, "generator": generator and not self.quick}
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """`summarise(runs, figure)` gives the table, and may draw a figure at that path."""
+
+    jobs: Callable[[Options], Labelled]
+    summarise: Callable[[pd.DataFrame, Path], pd.DataFrame]
+
+
+def with_margin(values: Any, digits: int = 2) -> str:
+    mean, margin = mean_and_margin(list(values))
+    return f"{mean:.{digits}f}" + ("" if pd.isna(margin) else f" ± {margin:.{digits}f}")
+
+
+def table_of(runs: pd.DataFrame, rows: str, columns: str, values: str = "optimality") -> pd.DataFrame:
+    cells = runs.groupby([rows, columns], sort=False)[values].agg(with_margin).unstack()
+    return cells.reindex(index=runs[rows].unique(), columns=runs[columns].unique()).fillna("")

@@ -1,0 +1,108 @@
+"""What each kind of job does. Learners get logs, and at most the generator; only the scoring sees true values."""
+
+import importlib
+import inspect
+import time
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+import offline_prompts as op
+import offline_prompts_baselines as baselines
+import offline_prompts_learners as learners
+from offline_prompts_baselines.experiments.problems import env_of, key_of, logs_of
+from offline_prompts_baselines.experiments.sweep import Job
+
+CONTEXTS = 2000  # Fresh contexts behind each true value.
+ESTIMATORS = ("auto", "direct", "is", "snips", "dr", "cluster", "kernel_is", "kernel_dr", "lower_bound")
+
+
+def run_job(job: Job) -> dict[str, Any]:
+    return {"learn": _learn, "estimate": _estimate, "online": _online}[job["kind"]](job)
+
+
+def find(name: str) -> Any:
+    """One of our learners or agents, or anyone's `module:Class`."""
+    module, _, attribute = name.rpartition(":")
+    try:
+        home = importlib.import_module(module) if module else learners if name in learners.__all__ else baselines
+        return getattr(home, attribute)
+    except (ImportError, AttributeError) as error:
+        raise ValueError(f"cannot load {name}: {error}") from error
+
+
+def _made(kind: Any, env: Any, seed: int, settings: dict[str, Any]) -> Any:
+    """A class is given the env if it requires an argument, and the seed if it takes one."""
+    parameters = inspect.signature(kind).parameters
+    first = next(iter(parameters.values()), None)
+    wants_env = first and first.kind <= first.POSITIONAL_OR_KEYWORD and (first.default is first.empty or first.name == "env")
+    return kind(*[env] * bool(wants_env), **({"seed": seed} if "seed" in parameters else {}), **settings)
+
+
+@cache
+def _warm_up() -> None:
+    """Pays for the libraries' lazy imports, so that the first learner's time does not."""
+    importlib.import_module("sklearn.cluster")
+    torch.optim.AdamW([torch.zeros(1)])
+
+
+def _learn(job: Job) -> dict[str, Any]:
+    _warm_up()
+    env, method, seed = env_of(*key_of(job)), job["method"], job["seed"] + 1000 * job.get("run", 0)
+    logs = logs_of(*key_of(job), job["collected"])[: job["rows"]] if "rows" in job else None
+    result: dict[str, Any] = {}
+    started = time.process_time()
+    if method == "OnlinePG":
+        policy = learners.OnlinePG(seed=seed, **job["settings"]).fit(env)
+    elif method == "Logging" and logs is not None:
+        return {"value": float(np.mean(np.asarray(logs.expected_reward)))}
+    else:
+        learner = _made(find(method), logs, seed, job["settings"])
+        policy = learner.fit(logs and logs.replace(expected_reward=None), env.generator if job["generator"] else None)
+        if isinstance(learner, learners.AutoLearner):
+            gain = learner.report_.gain
+            result = {"verdict": learner.report_.verdict, "gain": [gain.lower, gain.value, gain.upper]}
+    result["seconds"] = time.process_time() - started
+    truth = op.evaluate(env, policy, job.get("contexts", CONTEXTS), job["seed"])
+    return result | {"value": truth.value, "optimality": truth.optimality, "uniform": truth.uniform}
+
+
+class _Wrong:
+    """A reward model that has every effect backwards."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def predict(self, obs: np.ndarray) -> np.ndarray:
+        return -0.5 * self.model.predict(obs)
+
+
+def _estimate(job: Job) -> dict[str, Any]:
+    """Learns a policy on half the rows, and estimates its value on the other half in every way."""
+    env, (train, test) = env_of(*key_of(job)), logs_of(*key_of(job), 2 * job["rows"]).split(0.5)
+    model = learners.RewardModel("bilinear", "sentence").fit(train)
+    policy, evaluator = learners.EpsilonGreedyPolicy(model), learners.Evaluator(test, seed=job["seed"])
+    estimates = {name: evaluator.value(policy, name) for name in ESTIMATORS}
+    misled = learners.Evaluator(test, reward_model=_Wrong(model), seed=job["seed"])
+    misled.choice = evaluator.choice  # It would choose the same again.
+    estimates["auto, wrong model"] = misled.value(policy)
+    truth = op.evaluate(env, policy, 20_000, job["seed"]).value
+    return {"truth": truth, "estimates": {name: [one.lower, one.value, one.upper] for name, one in estimates.items()}}
+
+
+def _online(job: Job) -> dict[str, Any]:
+    env, settings = env_of(*key_of(job)), dict(job["settings"])
+    if settings.pop("generator", False):
+        settings["generator"] = env.generator
+    if job["method"] == "MABWiser":
+        settings["policy"] = importlib.import_module("mabwiser.mab").LearningPolicy.LinUCB(*settings["policy"])
+    if job["method"] == "Coba":
+        settings["learner"] = importlib.import_module("coba").LinUCBLearner(*settings["learner"], seed=job["seed"])
+    logs = logs_of(*key_of(job), job["rows"]) if job.get("rows") else None
+    _warm_up()
+    run = baselines.run_online(env, _made(find(job["method"]), env, job["seed"], settings), job["steps"], job["seed"], logs, 300)
+    marks = np.linspace(0, job["steps"] - 1, 51).astype(int)
+    curve = {"steps": (marks + 1).tolist(), "regret": run.regret[marks].tolist()}
+    return {"gain": run.gain[-1], "final": run.final_optimality, "ms": 1000 * run.seconds_per_step, **curve}

@@ -1,0 +1,59 @@
+"""The environments and logs that jobs name. A problem is an env's settings, plus "env" and "logging"."""
+
+import json
+from functools import lru_cache
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+import offline_prompts as op
+from offline_prompts.parquet import TabulatedPolicy
+from offline_prompts_learners import OnlinePG, RewardModel, SoftmaxPolicy
+from offline_prompts_learners.policies import FixedPolicy
+
+
+def key_of(job: dict[str, Any]) -> tuple[str, int]:
+    return json.dumps(job["problem"], sort_keys=True), job["seed"]
+
+
+@lru_cache(2)
+def env_of(problem: str, seed: int) -> Any:
+    settings = {name: value for name, value in json.loads(problem).items() if name != "logging"}
+    if settings.pop("env", None) == "movies":
+        return gym.make("OfflinePrompts/MovieDesc-v0", **settings)
+    return gym.make("OfflinePrompts/Synthetic-v0", world_seed=seed, **settings)
+
+
+@lru_cache(1)
+def logs_of(problem: str, seed: int, rows: int) -> op.LoggedDataset:
+    env, policy = env_of(problem, seed), _logging_policy(problem, seed)
+    if not isinstance(policy, SoftmaxPolicy):
+        return op.collect(env, rows, policy, seed)
+    # Tabulated, as in logs that were saved, so that a learner's time does not include the logging network's.
+    recorder = _Recorder(policy)
+    logs = op.collect(env, rows, recorder, seed)
+    return logs.replace(logging_policy=TabulatedPolicy(logs.obs, np.concatenate(recorder.given)))
+
+
+def _logging_policy(problem: str, seed: int) -> Any:
+    env, kind = env_of(problem, seed), json.loads(problem).get("logging", "uniform")
+    if kind == "regression":
+        return SoftmaxPolicy(RewardModel().fit(op.collect(env, 10_000, seed=10_000 + seed), seed=seed), 1.0)
+    if kind == "online":
+        return SoftmaxPolicy(OnlinePG(seed=10_000 + seed).fit(env), 0.2)
+    if kind == "uniform":
+        return None
+    rank = np.random.default_rng(seed).permutation(env.n_prompts)
+    shares = {"lopsided": 1 / (1 + rank), "half": rank < env.n_prompts / 2}[kind]
+    return FixedPolicy(torch.tensor(shares / shares.sum()))
+
+
+class _Recorder:
+    def __init__(self, policy: op.Policy) -> None:
+        self.policy, self.given = policy, list[np.ndarray]()
+
+    def probs(self, obs: np.ndarray) -> np.ndarray:
+        self.given.append(self.policy.probs(obs))
+        return self.given[-1]

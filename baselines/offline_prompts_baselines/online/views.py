@@ -1,0 +1,92 @@
+"""What a linear belief sees of each prompt: its embedding, or the sentence that it is expected to write."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from offline_prompts.bandit import Generator
+from offline_prompts.logs import LoggedDataset
+from offline_prompts_learners.modules import Standardise
+from offline_prompts_learners.problem import Problem
+from offline_prompts_learners.stand_in import StandIn
+
+_ASK_AT = (16, 500)  # A generator is asked twice: at once, and when most queries will have come by.
+
+
+class PromptView:
+    def __init__(self, env: Any) -> None:
+        self.user_dim, self.query_dim, self.n_prompts = env.user_dim, env.query_dim, env.n_prompts
+        embedding = torch.tensor(env.prompts.embedding, dtype=torch.float32)
+        self.embedding, self.dim = Standardise.of(embedding)(embedding).numpy(), embedding.shape[1]
+
+    def all(self, obs: np.ndarray) -> np.ndarray:
+        """(n_prompts, dim)"""
+        return self.embedding
+
+    def doubt(self) -> np.ndarray:
+        """Each prompt's standard deviation around `all`, in every dimension."""
+        return np.zeros(self.n_prompts)
+
+    def note(self, obs: np.ndarray, action: int, info: dict[str, Any]) -> Any:
+        """Learns from one step, and returns what to remember of it."""
+
+    def logged(self, action: np.ndarray, notes: Sequence[Any]) -> np.ndarray:
+        """(n, dim) for past steps."""
+        return self.embedding[action]
+
+    def refit(self, obs: np.ndarray, action: np.ndarray, notes: Sequence[Any]) -> None:
+        """Learns from all steps so far."""
+
+
+class SentenceView(PromptView):
+    """A stand-in generator, corrected between its fits by each prompt's mean surprise."""
+
+    def __init__(self, env: Any, generator: Generator | None, generator_calls: int | None, seed: int) -> None:
+        super().__init__(env)
+        self.dim, self.generator, self.seed = env.sentence_dim, generator, seed
+        self.calls = generator_calls and generator_calls // len(_ASK_AT)
+        self.stand_in: StandIn | None = None
+        self.count, self.surprise = np.zeros(self.n_prompts, np.float32), np.zeros((self.n_prompts, self.dim), np.float32)
+        self.asked, self.spread, self.last = 0, 0.0, (b"", self.surprise)
+
+    def all(self, obs: np.ndarray) -> np.ndarray:
+        if self.stand_in is not None and self.last[0] != obs.tobytes():
+            query = torch.tensor(obs[None, self.user_dim :], dtype=torch.float32)
+            mean = self.stand_in.mean(query, torch.arange(self.n_prompts)[None])[0].numpy()
+            self.last = obs.tobytes(), mean + self.surprise / (self.count[:, None] + self.pull)
+        return self.last[1]
+
+    def doubt(self) -> np.ndarray:
+        return self.spread * np.sqrt(self.pull / (self.count + self.pull))
+
+    def note(self, obs: np.ndarray, action: int, info: dict[str, Any]) -> np.ndarray:
+        if info.get("sentence_embedding") is None:
+            raise ValueError('a belief over sentences needs info["sentence_embedding"]')
+        sentence = np.array(info["sentence_embedding"], np.float32)
+        if self.stand_in is not None and self.generator is None:
+            fitted = self.all(obs)[action] - self.surprise[action] / (self.count[action] + self.pull)
+            self.surprise[action] += self.logged(np.array([action]), [sentence])[0] - fitted
+        self.count[action] += 1
+        self.last = b"", self.last[1]
+        return sentence
+
+    def logged(self, action: np.ndarray, notes: Sequence[Any]) -> np.ndarray:
+        return (np.array(notes) - self.centre) / self.scale
+
+    def refit(self, obs: np.ndarray, action: np.ndarray, notes: Sequence[Any]) -> None:
+        if self.generator is not None:
+            if self.asked == len(_ASK_AT) or len(obs) < _ASK_AT[self.asked]:
+                return
+            self.asked += 1
+        user, query = np.split(obs, [self.user_dim], axis=1)
+        logs = LoggedDataset(
+            user=user, query=query, action=action, reward=0 * action, prompt_embedding=self.embedding, sentence_embedding=np.array(notes)
+        )
+        self.stand_in = Problem(logs, self.generator, self.seed, generator_calls=self.calls).stand_in
+        self.centre, self.scale = self.stand_in.outputs.mean.numpy(), self.stand_in.outputs.scale.numpy()
+        between = float(self.stand_in.offset[self.count > 0].var(0, correction=0).mean()) + 1e-6
+        self.pull = np.float32(np.clip(float(self.stand_in.noise) / between, 0.05, 1))
+        self.spread = between**0.5 if self.generator is None else 0.0
+        self.surprise[:] = 0
