@@ -23,14 +23,18 @@ class Search:
     trials: list[tuple[dict[str, Any], float]]
 
 
-def online_objective(env: Any, make_agent: Callable[..., Agent], steps: int, goal: str = "cumulative_reward") -> Objective:
+def online_objective(
+    env: Any, make_agent: Callable[..., Agent], steps: int, goal: str = "cumulative_reward"
+) -> Objective:
     """`make_agent(env, seed=, **parameters)` by "cumulative_reward" or "final_value"."""
     one_of("goal", goal, "cumulative_reward", "final_value")
-    return lambda parameters, seed: getattr(run_online(env, make_agent(env, seed=seed, **parameters), steps, seed), goal)
+    return lambda parameters, seed: getattr(
+        run_online(env, make_agent(env, seed=seed, **parameters), steps, seed), goal
+    )
 
 
 def logs_objective(logs: LoggedDataset, make_learner: Callable[..., Any], test_fraction: float = 0.3) -> Objective:
-    """`make_learner(seed=, **parameters)` by its estimated value on held-out logs. The winner's estimate is too high."""
+    """`make_learner(seed=, **parameters)` by its estimated value on held-out logs, which flatters the winner."""
     train, test = logs.split(test_fraction)
     evaluator = Evaluator(test)
     return lambda parameters, seed: evaluator.value(make_learner(seed=seed, **parameters).fit(train)).value
@@ -46,7 +50,10 @@ class _Trials:
         self.done: list[tuple[dict[str, Any], float]] = []
 
     def at(self, point: np.ndarray) -> dict[str, Any]:
-        return {name: float(low + x * (high - low)) for (name, (low, high)), x in zip(self.bounds.items(), point, strict=True)}
+        return {
+            name: float(low + x * (high - low))
+            for (name, (low, high)), x in zip(self.bounds.items(), point, strict=True)
+        }
 
     def run(self, parameters: dict[str, Any], seed: int | None = None) -> float:
         value = float(self.objective(parameters, self.new_seed() if seed is None else seed))
@@ -79,7 +86,9 @@ def spsa(
     """
     one_of("step_rule", step_rule, "harmonic", "kesten")
     trials = _Trials(objective, bounds, seed)
-    point = np.array([0.5 if start is None else (start[name] - low) / (high - low) for name, (low, high) in bounds.items()])
+    point = np.array(
+        [0.5 if start is None else (start[name] - low) / (high - low) for name, (low, high) in bounds.items()]
+    )
     previous, count, squares = np.zeros(len(point)), 0, 0.0
     for iteration in range(1, iterations + 1):
         gradient = np.zeros(len(point))
@@ -87,16 +96,23 @@ def spsa(
             shift, shared = trials.rng.choice([-1, 1], len(point)) * perturbation / iteration**0.101, trials.new_seed()
             up, down = np.clip(point + shift, 0, 1), np.clip(point - shift, 0, 1)
             gradient += (trials.run(trials.at(up), shared) - trials.run(trials.at(down), shared)) / (up - down) / batch
-        squares += gradient @ gradient
-        point = np.clip(point + step * patience / (patience + count) * gradient / (np.sqrt(squares / iteration) or 1), 0, 1)
-        count += step_rule == "harmonic" or gradient @ previous < 0
+        squares += float(gradient @ gradient)
+        point = np.clip(
+            point + step * patience / (patience + count) * gradient / (np.sqrt(squares / iteration) or 1), 0, 1
+        )
+        count += step_rule == "harmonic" or bool(gradient @ previous < 0)
         previous = gradient
     return Search(trials.at(point), trials.done)
 
 
-def grid_search(objective: Objective, grid: Mapping[str, Sequence[Any]], budget: int = 50, *, theta: float = 2.0, seed: int = 0) -> Search:
-    """Interval estimation: after one run at each point, runs the point with the highest mean + theta * standard error."""
-    points, trials = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())], _Trials(objective, {}, seed)
+def grid_search(
+    objective: Objective, grid: Mapping[str, Sequence[Any]], budget: int = 50, *, theta: float = 2.0, seed: int = 0
+) -> Search:
+    """Interval estimation: after a run at each point, runs the one with the highest mean + theta * standard error."""
+    points, trials = (
+        [dict(zip(grid, values, strict=True)) for values in product(*grid.values())],
+        _Trials(objective, {}, seed),
+    )
     if budget < len(points):
         raise ValueError(f"budget must be at least the grid's {len(points)} points")
     results = [[trials.run(point)] for point in points]
@@ -110,7 +126,13 @@ def grid_search(objective: Objective, grid: Mapping[str, Sequence[Any]], budget:
 
 
 def response_surface(
-    objective: Objective, bounds: Bounds, budget: int = 50, *, sampling: str = "deviation", rho: float = 0.2, seed: int = 0
+    objective: Objective,
+    bounds: Bounds,
+    budget: int = 50,
+    *,
+    sampling: str = "deviation",
+    rho: float = 0.2,
+    seed: int = 0,
 ) -> Search:
     """Fits a quadratic, and samples at its optimum ("greedy"), `rho` from it ("deviation"), or with normal noise of
     standard deviation `rho` ("excitation"). `rho` is a share of each range.

@@ -20,11 +20,15 @@ class TablePolicy:
         self.titles = world and {query.tobytes(): title for query, title in zip(world.query, world.titles, strict=True)}
         self.place = pd.Index(env.prompts.text or map(str, range(env.n_prompts))).get_indexer(self.chooser.prompts)
         if (self.place < 0).any():
-            raise ValueError(f"the policy's prompt {self.chooser.prompts[self.place.argmin()]!r} is not in this environment")
+            raise ValueError(
+                f"the policy's prompt {self.chooser.prompts[self.place.argmin()]!r} is not in this environment"
+            )
 
     def probs(self, obs: np.ndarray) -> np.ndarray:
         user, query = np.split(obs, [self.user_dim], axis=1)
-        texts = self.titles and np.array([self.titles[row.tobytes()] for row in query], object)
+        texts = np.array([self.titles[row.tobytes()] for row in query], object) if self.titles else None
         probs = np.zeros((len(obs), self.n_prompts), np.float32)
-        probs[:, self.place] = self.chooser.probs(pd.DataFrame(context_columns(Contexts(user, query, query_text=texts))))
+        probs[:, self.place] = self.chooser.probs(
+            pd.DataFrame(context_columns(Contexts(user, query, query_text=texts)))
+        )
         return probs

@@ -3,6 +3,7 @@
 import base64
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -35,7 +36,9 @@ def write_logs(logs: LoggedDataset, path: str | Path) -> None:
         warnings.warn("logging_policy is too large to tabulate, so the file keeps only its propensities", stacklevel=3)
     elif logs.logging_policy is not None:
         obs = logs.obs
-        parts = [checked_probs(logs.logging_policy, obs[rows], logs.n_prompts) for rows in chunks(len(obs), logs.n_prompts)]
+        parts = [
+            checked_probs(logs.logging_policy, obs[rows], logs.n_prompts) for rows in chunks(len(obs), logs.n_prompts)
+        ]
         columns[_PROBS] = np.concatenate(parts, dtype=np.float32)
     details = {
         "n_prompts": logs.n_prompts,
@@ -51,7 +54,7 @@ def write_logs(logs: LoggedDataset, path: str | Path) -> None:
 def read_logs(path: str | Path) -> LoggedDataset:
     table = pq.read_table(path, thrift_string_size_limit=2**31 - 1)
     details = parse_header((table.schema.metadata or {}).get(KEY.encode()), "logs", path)
-    fields = {}
+    fields: dict[str, Any] = {}
     for name in table.column_names:
         column = table[name].combine_chunks()
         if name in (*MATRICES, _PROBS):

@@ -12,4 +12,28 @@ from offline_prompts_learners.reward_models import RewardModel
 from offline_prompts_learners.sentence_regression import DoublyRobustDSO, SentenceRegression
 from offline_prompts_learners.trainer import CreditLearner
 
-__all__ = ['AutoLearner', 'Batch', 'BehaviourCloning', 'CreditLearner', 'DR', 'DSO', 'DoublyRobustDSO', 'EpsilonGreedyPolicy', 'Estimate', 'Evaluator', 'IS', 'OnlinePG', 'POTEC', 'Problem', 'Regression', 'Report', 'RewardModel', 'SentenceRegression', 'SoftmaxPolicy', 'UniformPolicy', 'compare_policies', 'estimate_value', 'load_policy']
+__all__ = [
+    "DR",
+    "DSO",
+    "IS",
+    "POTEC",
+    "AutoLearner",
+    "Batch",
+    "BehaviourCloning",
+    "CreditLearner",
+    "DoublyRobustDSO",
+    "EpsilonGreedyPolicy",
+    "Estimate",
+    "Evaluator",
+    "OnlinePG",
+    "Problem",
+    "Regression",
+    "Report",
+    "RewardModel",
+    "SentenceRegression",
+    "SoftmaxPolicy",
+    "UniformPolicy",
+    "compare_policies",
+    "estimate_value",
+    "load_policy",
+]

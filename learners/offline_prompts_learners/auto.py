@@ -66,7 +66,9 @@ class AutoLearner:
         return self.fit_and_test(*logs.split(min(self.test_fraction, MAX_TEST_ROWS / len(logs)), self.seed), generator)
 
     @torch.no_grad()
-    def fit_and_test(self, train: LoggedDataset, test: LoggedDataset, generator: Generator | None = None) -> EpsilonGreedyPolicy:
+    def fit_and_test(
+        self, train: LoggedDataset, test: LoggedDataset, generator: Generator | None = None
+    ) -> EpsilonGreedyPolicy:
         """As `fit`, on a split of your own, such as by time."""
         problem = Problem(train, generator, self.seed, self.device, self.generator_calls)
         choice = choose(problem, all_candidates(problem))
@@ -104,7 +106,12 @@ def _supported(problem: Problem, choice: Choice) -> Tensor:
     seen, unseen = problem.sentence[:2048], torch.where(~logged)[0]
     usual = torch.cdist(seen, seen).fill_diagonal_(torch.inf).amin(1).quantile(0.9)
     gaps = [
-        torch.cat([torch.cdist(part, seen).amin(1) for part in problem.stand_in.mean(query[None], unseen[None])[0].split(1024)])
+        torch.cat(
+            [
+                torch.cdist(part, seen).amin(1)
+                for part in problem.stand_in.mean(query[None], unseen[None])[0].split(1024)
+            ]
+        )
         for query in problem.query[:8]
     ]
     logged[unseen] = torch.stack(gaps).median(0).values <= usual

@@ -40,7 +40,9 @@ class Choice:
 
     def __str__(self) -> str:
         total = sum(self.effect)
-        return " + ".join(f"{model} ({weight / total:.0%})" for model, weight in zip(self.models, self.effect, strict=True))
+        return " + ".join(
+            f"{model} ({weight / total:.0%})" for model, weight in zip(self.models, self.effect, strict=True)
+        )
 
 
 def all_candidates(problem: Problem) -> tuple[RewardModel, ...]:

@@ -100,7 +100,9 @@ class LoggingPolicy:
         if self.shares is not None:
             return FixedPolicy(self.shares)
         rows = torch.arange(len(self.logs), device=self.obs.device)
-        return self.clones[0] if self.clones else clone(self.obs, self.action, rows, self.logs.n_prompts, self.generator)
+        return (
+            self.clones[0] if self.clones else clone(self.obs, self.action, rows, self.logs.n_prompts, self.generator)
+        )
 
     def propensity(self) -> Tensor:
         """The probability of each row's logged prompt."""

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from offline_prompts.bandit import chunks
-from offline_prompts_learners.descent import fit_network, hold_out
+from offline_prompts_learners.descent import draw_prompts, fit_network, hold_out
 from offline_prompts_learners.modules import mlp
-from offline_prompts_learners.descent import draw_prompts
 from offline_prompts_learners.problem import Problem
 
 # The kernel between each row's logged sentence and a fresh sentence of the given prompt.

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from offline_prompts.checks import one_of
 from offline_prompts_learners import credit, density
-from offline_prompts_learners.kernels import Kernel, bandwidth_for, squared_distances
 from offline_prompts_learners.descent import draw_prompts
+from offline_prompts_learners.kernels import Kernel, bandwidth_for, squared_distances
 from offline_prompts_learners.problem import Batch, Problem
 from offline_prompts_learners.trainer import Credit, SentenceLearner
 

@@ -14,12 +14,12 @@ from offline_prompts_learners.blending import Choice, all_candidates, choose
 from offline_prompts_learners.exploration import explores
 from offline_prompts_learners.intervals import Terms, interval, smoothed_bounds
 from offline_prompts_learners.kernels import Kernel, bandwidth_for
+from offline_prompts_learners.policies import EpsilonGreedyPolicy
 from offline_prompts_learners.problem import Problem
 from offline_prompts_learners.prompt_based import cluster_prompts
 from offline_prompts_learners.reward_models import CrossFitted, RewardModel
 from offline_prompts_learners.reward_networks import FittedModel, Foreign
 from offline_prompts_learners.weights import SHARES, Weights
-from offline_prompts_learners.policies import EpsilonGreedyPolicy
 
 METHODS = ("auto", "direct", "is", "snips", "dr", "cluster", "kernel_is", "kernel_dr", "lower_bound")
 _ROWS_FOR_INTERVAL, _ROWS_FOR_VALUE = 40, 400
@@ -95,7 +95,11 @@ class Evaluator:
         return self._estimate(policy, "nothing", method, confidence)
 
     def gain(
-        self, policy: Policy | None, baseline: Policy | str | None = "logging", method: str = "auto", confidence: float = 0.95
+        self,
+        policy: Policy | None,
+        baseline: Policy | str | None = "logging",
+        method: str = "auto",
+        confidence: float = 0.95,
     ) -> Estimate:
         if isinstance(baseline, str):
             one_of("baseline", baseline, "logging")
@@ -131,7 +135,9 @@ class Evaluator:
     def cluster(self) -> Tensor:
         return cluster_prompts(self.problem, self.clusters)
 
-    def _estimate(self, policy: Policy | None, baseline: Policy | str | None, method: str, confidence: float) -> Estimate:
+    def _estimate(
+        self, policy: Policy | None, baseline: Policy | str | None, method: str, confidence: float
+    ) -> Estimate:
         one_of("method", method, *METHODS)
         if not 0 < confidence < 1:
             raise ValueError(f"confidence must be between 0 and 1, not {confidence}")
@@ -178,7 +184,9 @@ class Evaluator:
         if method == "direct":
             return Terms(method, direct, np.ones_like(reward), np.zeros_like(reward), False, unsupported)
         # Rank neighbours vouch only for themselves. What the model adds for the first choice may not be real.
-        lead = weight @ (direct - reward + self.residual) / weight.sum() if method == "ranked_dr" and weight.any() else 0
+        lead = (
+            weight @ (direct - reward + self.residual) / weight.sum() if method == "ranked_dr" and weight.any() else 0
+        )
         return Terms(method, direct, weight, self.residual, normalised, unsupported, max(0, lead))
 
     def _pooling(self, weights: Weights) -> str:

@@ -52,7 +52,9 @@ def squared_distances(problem: Problem, sentence: Tensor, rows: Tensor, prompts:
         return torch.cat([mean, (mean * mean) @ mean.new_ones(mean.shape[-1], 1)], -1)
 
     own = sentence[rows]
-    return (match(with_one(-2 * own), problem.query[rows], prompts, means) + own.square().sum(1, keepdim=True)).clamp_(min=0)
+    return (match(with_one(-2 * own), problem.query[rows], prompts, means) + own.square().sum(1, keepdim=True)).clamp_(
+        min=0
+    )
 
 
 def bandwidth_for(problem: Problem, share: float) -> float:

@@ -29,6 +29,10 @@ class Stored(nn.Module):
         return module
 
 
+def buffer(tensor: Tensor) -> Tensor:
+    return nn.Buffer(tensor.clone())
+
+
 def save_module(module: Stored, path: Path) -> None:
     places: dict[int, int] = {}
     specs: list[dict[str, Any]] = []
@@ -78,7 +82,7 @@ def load_module(path: Path) -> Any:
 class Standardise(Stored):
     def __init__(self, mean: Tensor, scale: Tensor) -> None:
         super().__init__()
-        self.mean, self.scale = nn.Buffer(mean.clone()), nn.Buffer(scale.clone())
+        self.mean, self.scale = buffer(mean), buffer(scale)
 
     @classmethod
     def of(cls, values: Tensor, jointly: bool = False) -> Self:
@@ -135,7 +139,9 @@ def match(left: Tensor, query: Tensor, prompts: Tensor, right: Callable[[Tensor,
         if 2 * len(distinct) <= len(query):
             dots = left.new_empty(len(left), prompts.shape[1])
             members = group.argsort().split(group.bincount().tolist())
-            for rows, vectors in zip(members, right(distinct[:, :-1], prompts).expand(len(distinct), -1, -1), strict=True):
+            for rows, vectors in zip(
+                members, right(distinct[:, :-1], prompts).expand(len(distinct), -1, -1), strict=True
+            ):
                 dots[rows] = left[rows] @ vectors.T
             return dots
     vectors = right(query, prompts)

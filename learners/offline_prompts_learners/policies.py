@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from offline_prompts.bandit import chunks
 from offline_prompts.checks import require
-from offline_prompts_learners.modules import Dense, Standardise, Stored, load_module, mlp, save_module
+from offline_prompts_learners.modules import Dense, Standardise, Stored, buffer, load_module, mlp, save_module
 
 POLICY_FILE = "policy.safetensors"
 MANY_PROMPTS = 4096  # Above this, sums over prompts run on samples.
@@ -69,7 +69,7 @@ class FixedPolicy(TorchPolicy):
 
     def __init__(self, shares: Tensor) -> None:
         super().__init__()
-        self.obs_dim, self.n_prompts, self.shares = None, len(shares), nn.Buffer(shares.float().clone())
+        self.obs_dim, self.n_prompts, self.shares = None, len(shares), buffer(shares.float())
 
     def forward(self, obs: Tensor) -> Tensor:
         return self.shares.expand(len(obs), -1)
@@ -110,7 +110,7 @@ class EmbeddingPolicy(NetworkPolicy):
 
     def __init__(self, inputs: Standardise, embedding: Tensor, hidden: int) -> None:
         super().__init__(inputs, len(embedding), hidden)
-        self.embedding = nn.Buffer(embedding.clone())
+        self.embedding = buffer(embedding)
         self.body["prompt"] = mlp(embedding.shape[1], hidden, 16)
         self.head = Dense(hidden, 16)
 
@@ -149,7 +149,9 @@ class EpsilonGreedyPolicy(TorchPolicy):
             raise ValueError(f"epsilon must be from 0 to 1, not {epsilon}")
         self.model, self.epsilon, self.support = model, epsilon, support
         self.obs_dim, self.n_prompts = model.obs_dim, model.n_prompts
-        self.candidates = nn.Buffer(torch.arange(self.n_prompts, device=model.device) if candidates is None else candidates)
+        self.candidates = buffer(
+            torch.arange(self.n_prompts, device=model.device) if candidates is None else candidates
+        )
 
     def forward(self, obs: Tensor) -> Tensor:
         scores = scores_of(self.model, obs, self.candidates[None])
@@ -165,7 +167,7 @@ class TwoStagePolicy(TorchPolicy):
 
     def __init__(self, first: NetworkPolicy, model: OverPrompts, cluster: Tensor) -> None:
         super().__init__()
-        self.first, self.model, self.cluster = first, model, nn.Buffer(cluster.clone())
+        self.first, self.model, self.cluster = first, model, buffer(cluster)
         self.obs_dim, self.n_prompts = model.obs_dim, model.n_prompts
 
     def forward(self, obs: Tensor) -> Tensor:

@@ -53,7 +53,9 @@ class DR(CreditLearner):
     def credit(self, problem: Problem) -> Credit:
         model = CrossFitted(problem, [self.reward_model.solve(problem, problem.rows)[0]])
         q, logged = standard_table(problem, model), problem.rewards(model.logged())[:, None]
-        return lambda batch: credit.doubly_robust(batch.of(q), _weight(batch, self.clip), batch.reward, logged[batch.rows])
+        return lambda batch: credit.doubly_robust(
+            batch.of(q), _weight(batch, self.clip), batch.reward, logged[batch.rows]
+        )
 
 
 def _weight(batch: Batch, clip: float | None) -> Tensor:
@@ -126,7 +128,9 @@ class POTEC(CreditLearner):
             for index in range(int(cluster.max()) + 1):
                 for block in rows[cluster[problem.action[rows]] == index].split(2048):
                     for part in chunks(len(block), len(block)):
-                        distance = torch.cdist(problem.inputs(problem.obs[block[part]]), problem.inputs(problem.obs[block]))
+                        distance = torch.cdist(
+                            problem.inputs(problem.obs[block[part]]), problem.inputs(problem.obs[block])
+                        )
                         distance[block[part, None] == block] = torch.inf
                         partner[block[part]] = block[distance.argmin(1)]
 

@@ -13,7 +13,7 @@ from offline_prompts_learners.descent import draw_rows, fit_network, hold_out, s
 from offline_prompts_learners.modules import with_one
 from offline_prompts_learners.policies import MANY_PROMPTS
 from offline_prompts_learners.problem import Problem
-from offline_prompts_learners.reward_networks import MLP, Bilinear, Features, FittedModel, Towers
+from offline_prompts_learners.reward_networks import MLP, Bilinear, Family, Features, FittedModel, Towers
 from offline_prompts_learners.ridge import ridge
 
 _FAMILIES = {"bilinear": Bilinear, "mlp": MLP, "towers": Towers}
@@ -42,12 +42,16 @@ class RewardModel:
     def __str__(self) -> str:
         return f"{self.family} on {'sentence and prompt' if self.view == 'both' else self.view}"
 
-    def fit(self, logs: LoggedDataset, generator: Generator | None = None, seed: int = 0, device: str = "cpu") -> FittedModel:
+    def fit(
+        self, logs: LoggedDataset, generator: Generator | None = None, seed: int = 0, device: str = "cpu"
+    ) -> FittedModel:
         problem = Problem(logs, generator, seed, device)
         return self.solve(problem, problem.rows)[0]
 
     @torch.no_grad()
-    def solve(self, problem: Problem, rows: Tensor, held_out: Tensor | None = None) -> tuple[FittedModel, "RewardModel"]:
+    def solve(
+        self, problem: Problem, rows: Tensor, held_out: Tensor | None = None
+    ) -> tuple[FittedModel, "RewardModel"]:
         """The model fitted on `rows`, and these settings with the number of steps that it took."""
         model = self.untrained(problem)
         sentence = problem.sentence[:, None] if model.features.stand_in else None
@@ -70,17 +74,24 @@ class RewardModel:
                 # A network overfits the context's part of the reward long before it has learned the prompt's, and
                 # only the latter moves a policy. So once that shows at all, it counts for most.
                 level = model(problem.obs[rows], reference).mean(1)
-                effect = model(problem.obs[rows], problem.action[rows, None], None if sentence is None else sentence[rows])[:, 0] - level
+                effect = (
+                    model(problem.obs[rows], problem.action[rows, None], None if sentence is None else sentence[rows])[
+                        :, 0
+                    ]
+                    - level
+                )
                 rest = problem.rewards.undo(problem.reward[rows]) - level
                 agreement = torch.cosine_similarity(effect - effect.mean(), rest - rest.mean(), 0, 1e-30)
                 return (1 - agreement.clamp(min(0.9, 2 / len(rows) ** 0.5), 0.9999) ** 2).log() + 0.1 * loss(rows).log()
 
-            steps = fit_network(model.trained_part(), loss, rows, held_out, problem.torch_rng, steps, judge=judge, plateau=14)
+            steps = fit_network(
+                model.trained_part(), loss, rows, held_out, problem.torch_rng, steps, judge=judge, plateau=14
+            )
         count = problem.action[rows].bincount(minlength=problem.n_prompts)
         model.penalty = self.conservative * problem.rewards.scale / (1 + count).sqrt()
         return model.requires_grad_(False), replace(self, steps=steps)
 
-    def untrained(self, problem: Problem) -> Bilinear | MLP | Towers:
+    def untrained(self, problem: Problem) -> Family:
         embedding = problem.prompt_features[:, :0] if self.view == "sentence" else problem.prompt_features
         features = Features(embedding, problem.stand_in if self.view in ("sentence", "both") else None)
         # With no embedding, identity is all there is to know of a prompt.
@@ -157,13 +168,17 @@ class CrossFitted:
         return cls(problem, [settings.solve(problem, rows)[0] for rows in parts], fold)
 
     @torch.no_grad()
-    def __call__(self, rows: Tensor, prompts: Tensor, sentence: Tensor | None = None, jitter: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, rows: Tensor, prompts: Tensor, sentence: Tensor | None = None, jitter: Tensor | None = None
+    ) -> Tensor:
         values = self.problem.obs.new_empty(len(rows), prompts.shape[1])
         for index, model in enumerate(self.models):
             inside = self.fold[rows] == index
             if inside.any():
                 own = prompts if len(prompts) == 1 else prompts[inside]
-                values[inside] = model(self.problem.obs[rows[inside]], own, None if sentence is None else sentence[inside], jitter)
+                values[inside] = model(
+                    self.problem.obs[rows[inside]], own, None if sentence is None else sentence[inside], jitter
+                )
         return values
 
     def logged(self) -> Tensor:

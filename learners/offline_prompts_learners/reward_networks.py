@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from offline_prompts.bandit import chunks
-from offline_prompts_learners.modules import Dense, Standardise, Stored, match, mlp, with_one
+from offline_prompts_learners.modules import Dense, Standardise, Stored, buffer, match, mlp, with_one
 from offline_prompts_learners.policies import MANY_PROMPTS, OverPrompts
 from offline_prompts_learners.stand_in import StandIn
 
@@ -17,10 +17,12 @@ class Features(Stored):
 
     def __init__(self, embedding: Tensor, stand_in: StandIn | None) -> None:
         super().__init__()
-        self.embedding, self.stand_in = nn.Buffer(embedding.clone()), stand_in
+        self.embedding, self.stand_in = buffer(embedding), stand_in
         self.dim = embedding.shape[1] + (stand_in.dim if stand_in else 0)
 
-    def forward(self, query: Tensor, prompts: Tensor, sentence: Tensor | None = None, jitter: Tensor | None = None) -> Tensor:
+    def forward(
+        self, query: Tensor, prompts: Tensor, sentence: Tensor | None = None, jitter: Tensor | None = None
+    ) -> Tensor:
         if self.stand_in is None:
             return self.embedding[prompts]
         if sentence is None:
@@ -54,31 +56,41 @@ class Foreign(FittedModel):
         super().__init__()
         self.given = model.predict
 
-    def forward(self, obs: Tensor, prompts: Tensor, sentence: Tensor | None = None, jitter: Tensor | None = None) -> Tensor:
+    def forward(
+        self, obs: Tensor, prompts: Tensor, sentence: Tensor | None = None, jitter: Tensor | None = None
+    ) -> Tensor:
         rows = chunks(len(obs), MANY_PROMPTS)
         prompts = prompts.expand(len(obs), -1)
-        return torch.cat([obs.new_tensor(self.given(obs[part].cpu().numpy())).gather(1, prompts[part]) for part in rows])
+        return torch.cat(
+            [obs.new_tensor(self.given(obs[part].cpu().numpy())).gather(1, prompts[part]) for part in rows]
+        )
 
 
-class _Family(FittedModel):
+class Family(FittedModel):
     """A score of (context, features). `rewards` turns it into a reward, or if None a sigmoid does."""
 
     width = 1  # Numbers held per (row, prompt) pair, which sets how many pairs are scored at once.
 
-    def __init__(self, inputs: Standardise, user_dim: int, features: Features, rewards: Standardise | None, ids: bool) -> None:
+    def __init__(
+        self, inputs: Standardise, user_dim: int, features: Features, rewards: Standardise | None, ids: bool
+    ) -> None:
         super().__init__()
         self.inputs, self.user_dim, self.features, self.rewards = inputs, user_dim, features, rewards
         self.obs_dim, self.n_prompts, self.ids = len(inputs.mean), len(features.embedding), ids
-        self.penalty = nn.Buffer(torch.zeros(self.n_prompts))
+        self.penalty = buffer(torch.zeros(self.n_prompts))
 
-    def score(self, obs: Tensor, prompts: Tensor, sentence: Tensor | None = None, jitter: Tensor | None = None) -> Tensor:
+    def score(
+        self, obs: Tensor, prompts: Tensor, sentence: Tensor | None = None, jitter: Tensor | None = None
+    ) -> Tensor:
         raise NotImplementedError
 
     def trained_part(self) -> nn.Module:
         """A network's own weights, without those of the stand-in that it shares."""
         return nn.ModuleList([self.get_submodule("layers"), nn.ParameterList([self.own])])
 
-    def forward(self, obs: Tensor, prompts: Tensor, sentence: Tensor | None = None, jitter: Tensor | None = None) -> Tensor:
+    def forward(
+        self, obs: Tensor, prompts: Tensor, sentence: Tensor | None = None, jitter: Tensor | None = None
+    ) -> Tensor:
         size = max(32, 2**21 // (prompts.shape[1] * self.width))
         parts = []
         for start in range(0, max(1, len(obs)), size):
@@ -89,53 +101,65 @@ class _Family(FittedModel):
         return (score.sigmoid() if self.rewards is None else self.rewards.undo(score)) - self.penalty[prompts]
 
 
-class Bilinear(_Family):
+class Bilinear(Family):
     """[x, 1] W [z, 1], plus with `ids` a linear function of the context for each prompt."""
 
-    def __init__(self, inputs: Standardise, user_dim: int, features: Features, rewards: Standardise | None, ids: bool) -> None:
+    def __init__(
+        self, inputs: Standardise, user_dim: int, features: Features, rewards: Standardise | None, ids: bool
+    ) -> None:
         super().__init__(inputs, user_dim, features, rewards, ids)
-        self.weight = nn.Buffer(torch.zeros(len(inputs.mean) + 1, features.dim + 1))
-        self.own = nn.Buffer(torch.zeros(self.n_prompts * ids, len(inputs.mean) + 1))
+        self.weight = buffer(torch.zeros(len(inputs.mean) + 1, features.dim + 1))
+        self.own = buffer(torch.zeros(self.n_prompts * ids, len(inputs.mean) + 1))
 
-    def score(self, obs: Tensor, prompts: Tensor, sentence: Tensor | None = None, jitter: Tensor | None = None) -> Tensor:
+    def score(
+        self, obs: Tensor, prompts: Tensor, sentence: Tensor | None = None, jitter: Tensor | None = None
+    ) -> Tensor:
         context, query = with_one(self.inputs(obs)), obs[:, self.user_dim :]
         left = context @ self.weight
         score = match(left[:, :-1], query, prompts, lambda q, a: self.features(q, a, sentence, jitter)) + left[:, -1:]
         return score + match(context, query, prompts, lambda _, a: self.own[a]) if self.ids else score
 
 
-class MLP(_Family):
+class MLP(Family):
     """Two hidden layers over context and features together."""
 
     width = 128
 
-    def __init__(self, inputs: Standardise, user_dim: int, features: Features, rewards: Standardise | None, ids: bool) -> None:
+    def __init__(
+        self, inputs: Standardise, user_dim: int, features: Features, rewards: Standardise | None, ids: bool
+    ) -> None:
         super().__init__(inputs, user_dim, features, rewards, ids)
         self.layers = nn.ModuleDict(
             {"context": Dense(len(inputs.mean), 64), "prompt": Dense(features.dim, 64), "top": mlp(64, 32, 1)}
         )
         self.own = nn.Parameter(torch.zeros(self.n_prompts * ids, 64))
 
-    def score(self, obs: Tensor, prompts: Tensor, sentence: Tensor | None = None, jitter: Tensor | None = None) -> Tensor:
+    def score(
+        self, obs: Tensor, prompts: Tensor, sentence: Tensor | None = None, jitter: Tensor | None = None
+    ) -> Tensor:
         side = self.layers["prompt"](self.features(obs[:, self.user_dim :], prompts, sentence, jitter))
         side = side + _own(self.own, prompts) if self.ids else side
         state = self.layers["context"](self.inputs(obs))[:, None] + side
         return self.layers["top"](nn.functional.silu(state, inplace=True))[:, :, 0]
 
 
-class Towers(_Family):
+class Towers(Family):
     """A deep tower over the user, dotted with one over query and features."""
 
     width = 16
 
-    def __init__(self, inputs: Standardise, user_dim: int, features: Features, rewards: Standardise | None, ids: bool) -> None:
+    def __init__(
+        self, inputs: Standardise, user_dim: int, features: Features, rewards: Standardise | None, ids: bool
+    ) -> None:
         super().__init__(inputs, user_dim, features, rewards, ids)
         query_dim = len(inputs.mean) - user_dim
         towers = {"user": mlp(user_dim, 128, 128, 32), "query": Dense(query_dim, 64), "prompt": Dense(features.dim, 64)}
         self.layers = nn.ModuleDict({**towers, "top": mlp(64, 64, 32)})
         self.own = nn.Parameter(torch.zeros(self.n_prompts * ids, 64))
 
-    def score(self, obs: Tensor, prompts: Tensor, sentence: Tensor | None = None, jitter: Tensor | None = None) -> Tensor:
+    def score(
+        self, obs: Tensor, prompts: Tensor, sentence: Tensor | None = None, jitter: Tensor | None = None
+    ) -> Tensor:
         split = self.user_dim
 
         def tower(query: Tensor, prompts: Tensor) -> Tensor:
@@ -158,9 +182,15 @@ class Blend(FittedModel):
     def __init__(self, models: list[FittedModel], effect: list[float], level: list[float], reference: Tensor) -> None:
         super().__init__()
         self.models, self.effect, self.level = nn.ModuleList(models), effect, level
-        self.reference, self.obs_dim, self.n_prompts = nn.Buffer(reference.clone()), models[0].obs_dim, models[0].n_prompts
+        self.reference, self.obs_dim, self.n_prompts = (
+            buffer(reference),
+            models[0].obs_dim,
+            models[0].n_prompts,
+        )
 
-    def forward(self, obs: Tensor, prompts: Tensor, sentence: Tensor | None = None, jitter: Tensor | None = None) -> Tensor:
+    def forward(
+        self, obs: Tensor, prompts: Tensor, sentence: Tensor | None = None, jitter: Tensor | None = None
+    ) -> Tensor:
         total = obs.new_full((len(obs), prompts.shape[1]), self.level[-1])
         for model, effect, level in zip(self.models, self.effect, self.level, strict=False):
             total.add_(model(obs, prompts, sentence, jitter), alpha=effect)

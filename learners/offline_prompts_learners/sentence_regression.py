@@ -71,7 +71,9 @@ class DoublyRobustDSO(DSO):
         q, weight = _expected_reward(problem, model), self.weight(problem)
         logged = problem.rewards(model.logged())[:, None]
         self.shrink_ = _signal_share(problem, weight, logged) if self.shrink is None else self.shrink
-        return lambda batch: credit.doubly_robust(batch.of(q), weight(batch), batch.reward, logged[batch.rows], self.shrink_)
+        return lambda batch: credit.doubly_robust(
+            batch.of(q), weight(batch), batch.reward, logged[batch.rows], self.shrink_
+        )
 
 
 def _signal_share(problem: Problem, weight: Credit, logged: Tensor) -> float:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from offline_prompts.bandit import Generator, Sentences, chunks
 from offline_prompts_learners.descent import fit_network, hold_out
-from offline_prompts_learners.modules import Dense, Standardise, Stored, mlp, with_one
+from offline_prompts_learners.modules import Dense, Standardise, Stored, buffer, mlp, with_one
 
 _RANK = 32
 _MEMORY = 2**23  # Numbers kept about particular (query, prompt) pairs.
@@ -27,11 +27,11 @@ class StandIn(Stored):
         query_dim, self.dim = len(inputs.mean), len(outputs.mean)
         self.tower = mlp(query_dim, 64, 64, self.dim + rank) if rank else None
         self.mixing = nn.Parameter(torch.zeros(self.dim, rank))
-        self.linear = nn.Buffer(torch.zeros(query_dim, self.dim))
-        self.offset, self.factor = nn.Buffer(torch.zeros(n_prompts, self.dim)), nn.Buffer(torch.zeros(n_prompts, rank))
-        self.queries = nn.Buffer(torch.zeros(remembered, query_dim))
-        self.memory = nn.Buffer(torch.zeros(remembered, n_prompts, self.dim))
-        self.noise = nn.Buffer(torch.zeros(()))
+        self.linear = buffer(torch.zeros(query_dim, self.dim))
+        self.offset, self.factor = buffer(torch.zeros(n_prompts, self.dim)), buffer(torch.zeros(n_prompts, rank))
+        self.queries = buffer(torch.zeros(remembered, query_dim))
+        self.memory = buffer(torch.zeros(remembered, n_prompts, self.dim))
+        self.noise = buffer(torch.zeros(()))
 
     def mean(self, query: Tensor, prompts: Tensor) -> Tensor:
         """(b, k, dim), in the standard units of `outputs`."""
@@ -67,7 +67,9 @@ def ask(generator: Generator, query: np.ndarray, action: np.ndarray, rng: np.ran
     return embedding
 
 
-def pairs_to_ask(query: np.ndarray, n_prompts: int, budget: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def pairs_to_ask(
+    query: np.ndarray, n_prompts: int, budget: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
     """Every (logged query, prompt) pair if the budget allows, else random ones, spread evenly over the prompts."""
     distinct = query[_distinct(query)[0]]
     turn = np.arange(min(budget, len(distinct) * n_prompts))

@@ -39,7 +39,7 @@ class Weights:
         return torch.cat(sums, 1).T[torch.cat(self.chunks).argsort()].double().cpu().numpy()
 
     def _probs(self, index: int) -> Tensor | None:
-        """None if the policy is certain. Epsilon-greedy choices are remembered: they cost much, and take little room."""
+        """None if the policy is certain. Epsilon-greedy choices are kept: they cost much, and take little room."""
         problem = self.problem
         if index not in self.spikes:
             obs = problem.obs[self.chunks[index]].cpu().numpy()
@@ -49,7 +49,11 @@ class Weights:
                 return probs
             self.spikes[index] = probs.max(1, keepdim=True).indices, floor
         best, floor = self.spikes[index]
-        return floor.repeat(1, problem.n_prompts).scatter_add_(1, best, 1 - floor * problem.n_prompts) if floor.any() else None
+        return (
+            floor.repeat(1, problem.n_prompts).scatter_add_(1, best, 1 - floor * problem.n_prompts)
+            if floor.any()
+            else None
+        )
 
     def direct(self, model: Table) -> np.ndarray:
         if id(model) not in self.totals:
@@ -59,7 +63,9 @@ class Weights:
     @cached_property
     def importance(self) -> np.ndarray:
         action, propensity = self.problem.action[:, None], self.problem.propensity[:, None]
-        return self.total(lambda rows, prompts: credit.importance_weight(prompts == action[rows], propensity[rows]))[:, 0]
+        return self.total(lambda rows, prompts: credit.importance_weight(prompts == action[rows], propensity[rows]))[
+            :, 0
+        ]
 
     @cached_property
     def _outside(self) -> float:
@@ -71,7 +77,9 @@ class Weights:
         weight, matches = self.importance, Terms.rows_worth(self.importance)
         outside = self._outside if explores else 1 - np.minimum(weight, 1).mean()
         # Weights average to the supported mass, so a shortfall beyond chance reveals what a clone may have missed.
-        shortfall = 1 - weight.mean() * (1 + 4 / np.sqrt(matches)) if self.problem.logging.clones and matches >= 30 else 0
+        shortfall = (
+            1 - weight.mean() * (1 + 4 / np.sqrt(matches)) if self.problem.logging.clones and matches >= 30 else 0
+        )
         return float(np.clip(max(outside, shortfall), 0, 1))
 
     def by_cluster(self, cluster: Tensor) -> np.ndarray:
@@ -108,7 +116,9 @@ class Weights:
 
         return self._smoothed(distances, [Kernel("gaussian", share / 2, 1) for share in SHARES], 0.0)
 
-    def _smoothed(self, distances: Callable[[Tensor, list[Tensor]], list[Tensor]], kernels: list[Kernel], noise: float) -> np.ndarray:
+    def _smoothed(
+        self, distances: Callable[[Tensor, list[Tensor]], list[Tensor]], kernels: list[Kernel], noise: float
+    ) -> np.ndarray:
         problem, sample = self.problem, self.problem.some_prompts(2048)
 
         def table(rows: Tensor, prompts: Tensor) -> Tensor:
@@ -120,6 +130,8 @@ class Weights:
             around = torch.cat(found[:2], 1)
             densities = [credit.log_marginal_density(kernel.log_expected(around, noise), logging) for kernel in kernels]
             pairs = zip(kernels, densities, strict=True)
-            return torch.stack([credit.kernel_weight(kernel.log_expected(found[-1], noise), log) for kernel, log in pairs])
+            return torch.stack(
+                [credit.kernel_weight(kernel.log_expected(found[-1], noise), log) for kernel, log in pairs]
+            )
 
         return self.total(table)

@@ -22,4 +22,6 @@ class Coba:
         return self.index.get(tuple(action), -1)
 
     def update(self, obs: np.ndarray, action: int, reward: float, info: dict[str, Any]) -> None:
-        self.learner.learn(obs.tolist(), self.actions[action], reward, info.get("propensity", self.propensity), **self.extras)
+        self.learner.learn(
+            obs.tolist(), self.actions[action], reward, info.get("propensity", self.propensity), **self.extras
+        )

@@ -12,7 +12,9 @@ class MABWiser:
     whose distance is within the quantile `warm_start`.
     """
 
-    def __init__(self, env: Any, policy: Any = None, batch_size: int = 20, warm_start: float | None = None, seed: int = 0) -> None:
+    def __init__(
+        self, env: Any, policy: Any = None, batch_size: int = 20, warm_start: float | None = None, seed: int = 0
+    ) -> None:
         from mabwiser.mab import MAB, LearningPolicy
 
         self.embedding, self.batch_size, self.quantile = env.unwrapped.prompts.embedding, batch_size, warm_start

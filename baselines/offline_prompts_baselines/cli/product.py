@@ -68,7 +68,9 @@ def inspect(logs: Logs, json: Json = False, **columns: Any) -> None:
     if found["propensity_range"]:
         say("Propensities: from {:.3g} to {:.3g}".format(*found["propensity_range"]))
     say("Columns: " + ", ".join(f"{role} = {name}" for role, name in found["columns"].items()), "")
-    show_table("Features", ["column", "role", "kind", "missing"], [list(feature.values()) for feature in found["features"]])
+    show_table(
+        "Features", ["column", "role", "kind", "missing"], [list(feature.values()) for feature in found["features"]]
+    )
     say(f"Unused: {', '.join(found['unused']) or 'none'}", *found["notes"])
 
 

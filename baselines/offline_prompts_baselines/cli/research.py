@@ -27,12 +27,26 @@ def demo(rows: Annotated[int, Option(help="Logged rows to learn from.")] = 50_00
     policies = {type(learner).__name__: learner.fit(logs, env.unwrapped.generator) for learner in learners}
     results = {name: op.evaluate(env, policy, seed=seed) for name, policy in policies.items()}
     known = results["DSO"]
-    values: dict[str, Any] = {"No prompt": 0.0, "Uniform (the logging policy)": known.uniform, "Best single prompt": known.best_single}
+    values: dict[str, Any] = {
+        "No prompt": 0.0,
+        "Uniform (the logging policy)": known.uniform,
+        "Best single prompt": known.best_single,
+    }
     values |= {name: result.value for name, result in results.items()} | {"Optimum": known.optimal}
-    show_table("Value on fresh users and movies", ["policy", "value"], [(name, f"{value:.3f}") for name, value in values.items()])
+    show_table(
+        "Value on fresh users and movies",
+        ["policy", "value"],
+        [(name, f"{value:.3f}") for name, value in values.items()],
+    )
     say(f"AutoLearner's own report, from the logs alone: {auto.report_}", "")
     shown: Any = op.collect(env, 5, policies["AutoLearner"], seed + 1)
-    examples = zip(shown.query_text, [shown.prompt_text[a] for a in shown.action], shown.sentence, shown.reward.round(2), strict=True)
+    examples = zip(
+        shown.query_text,
+        [shown.prompt_text[a] for a in shown.action],
+        shown.sentence,
+        shown.reward.round(2),
+        strict=True,
+    )
     show_table("AutoLearner's choices", ["movie", "prompt", "sentence", "reward"], examples)
 
 
@@ -54,7 +68,11 @@ def collect(
 
     one_of("env", env, "movies", "synthetic")
     check_new(out, force)
-    made = gym.make("OfflinePrompts/MovieDesc-v0", world=world) if env == "movies" else gym.make("OfflinePrompts/Synthetic-v0")
+    made = (
+        gym.make("OfflinePrompts/MovieDesc-v0", world=world)
+        if env == "movies"
+        else gym.make("OfflinePrompts/Synthetic-v0")
+    )
     acting = None
     if policy is not None:
         from offline_prompts_baselines.table_policy import TablePolicy
@@ -66,7 +84,9 @@ def collect(
 
 
 def build(
-    out: Annotated[Path, Option(help="The folder for the world. Run the same command again to resume.")] = Path("world"),
+    out: Annotated[Path, Option(help="The folder for the world. Run the same command again to resume.")] = Path(
+        "world"
+    ),
     recipe: Annotated[str, Option(help="small (the bundled world's) or paper.")] = "small",
     ratings: Annotated[str | None, Option(help="A MovieLens folder, zip or release, or your own catalogue.")] = None,
     prompts: Annotated[Path | None, Option(help="A text file of keywords, one a line.")] = None,
@@ -94,7 +114,9 @@ def build(
         changes[name] = value if is_text else json.loads(value.lower())
     world = build_world(out, dataclasses.replace(RECIPES[recipe], **changes), read_lines(prompts))
     say(f"Built {out}: {len(world.user)} users, {len(world.titles)} movies, {len(world.prompts)} prompts")
-    show_table("The simulator on held-out ratings", ["model", "AUC"], [(name, f"{auc:.3f}") for name, auc in world.auc.items()])
+    show_table(
+        "The simulator on held-out ratings", ["model", "AUC"], [(name, f"{auc:.3f}") for name, auc in world.auc.items()]
+    )
 
 
 def bench(

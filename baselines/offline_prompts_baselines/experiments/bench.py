@@ -10,12 +10,13 @@ import pandas as pd
 from offline_prompts.checks import one_of
 from offline_prompts.storage import replacing
 from offline_prompts.text.cache import digest
-from offline_prompts_baselines.experiments import online, paper, quality, speed
+from offline_prompts_baselines.experiments import generation, online, paper, quality, scale, speed
 from offline_prompts_baselines.experiments.experiment import Options
 from offline_prompts_baselines.experiments.jobs import find, run_job
 from offline_prompts_baselines.experiments.sweep import sweep
 
 EXPERIMENTS = paper.EXPERIMENTS | quality.EXPERIMENTS | online.EXPERIMENTS
+TIMINGS = {"speed": speed.features, "scale": scale.largest, "llm": generation.against_generate}
 
 
 def bench(
@@ -30,17 +31,19 @@ def bench(
     implied = ["online"] * bool(agents) + ["default"] * bool(plugins.keys() - agents)
     chosen = [name for name in names if name not in plugins] or implied or list(paper.EXPERIMENTS)
     for name in chosen:
-        one_of("experiment", name, *EXPERIMENTS, *speed.SUITES)
+        one_of("experiment", name, *EXPERIMENTS, *TIMINGS)
     for name in chosen:
-        if name in speed.SUITES:
-            table = speed.measure(name, options.quick)
+        if name in TIMINGS:
+            table = pd.DataFrame(TIMINGS[name](options.quick), columns=["work", "result"]).set_index("work")
         else:
             # Results are kept under a hash of the plug-in's file, so that an edit runs it again.
             fitting = [one for one in plugins if (one in agents) == (name in online.EXPERIMENTS)]
             extra = {one: digest(Path(inspect.getfile(plugins[one])).read_text("utf-8")) for one in fitting}
             labels, jobs = zip(*EXPERIMENTS[name].jobs(dataclasses.replace(options, extra=extra)), strict=True)
             results = sweep(run_job, list(jobs), out / "runs.jsonl", workers, ray)
-            runs = pd.DataFrame([a | {"seed": job["seed"]} | b for a, job, b in zip(labels, jobs, results, strict=True)])
+            runs = pd.DataFrame(
+                [a | {"seed": job["seed"]} | b for a, job, b in zip(labels, jobs, results, strict=True)]
+            )
             table = EXPERIMENTS[name].summarise(runs, out / f"{name}.png")
         with replacing(out / f"{name}.md") as new:
             new.write_text(table.to_markdown(disable_numparse=True) + "\n", "utf-8")

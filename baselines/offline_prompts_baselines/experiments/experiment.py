@@ -15,7 +15,7 @@ Labelled = list[tuple[dict[str, Any], Job]]
 
 @dataclass(frozen=True)
 class Options:
-    """`quick` shrinks everything, to check that it runs. `extra` has users' learners or agents, with their code's hash."""
+    """`quick` shrinks everything. `extra` has users' learners or agents, each with a hash of its code."""
 
     quick: bool = False
     seeds: int | None = None
@@ -29,8 +29,16 @@ class Options:
             settings["n_prompts"] = min(settings.get("n_prompts", 1000), 30)
         return settings
 
-    def learn(self, problem: dict[str, Any], seed: int, method: str, rows: int = 8000, generator: bool = True, **settings: Any) -> Job:
-        job = {"kind": "learn", "problem": self.problem(**problem), "seed": seed, "method": method, "settings": settings}
+    def learn(
+        self, problem: dict[str, Any], seed: int, method: str, rows: int = 8000, generator: bool = True, **settings: Any
+    ) -> Job:
+        job = {
+            "kind": "learn",
+            "problem": self.problem(**problem),
+            "seed": seed,
+            "method": method,
+            "settings": settings,
+        }
         if self.quick and method not in ("AutoLearner", "Logging", "VowpalWabbit", *self.extra):
             settings["steps"] = 30
         if method in self.extra:
@@ -39,7 +47,11 @@ class Options:
             return job
         # Smaller logs are the start of the default ones.
         shrink = 25 if self.quick else 1
-        return job | {"rows": rows // shrink, "collected": max(rows, 8000) // shrink, "generator": generator and not self.quick}
+        return job | {
+            "rows": rows // shrink,
+            "collected": max(rows, 8000) // shrink,
+            "generator": generator and not self.quick,
+        }
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,9 @@ def _made(kind: Any, env: Any, seed: int, settings: dict[str, Any]) -> Any:
     """A class is given the env if it requires an argument, and the seed if it takes one."""
     parameters = inspect.signature(kind).parameters
     first = next(iter(parameters.values()), None)
-    wants_env = first and first.kind <= first.POSITIONAL_OR_KEYWORD and (first.default is first.empty or first.name == "env")
+    wants_env = (
+        first and first.kind <= first.POSITIONAL_OR_KEYWORD and (first.default is first.empty or first.name == "env")
+    )
     return kind(*[env] * bool(wants_env), **({"seed": seed} if "seed" in parameters else {}), **settings)
 
 
@@ -102,7 +104,9 @@ def _online(job: Job) -> dict[str, Any]:
         settings["learner"] = importlib.import_module("coba").LinUCBLearner(*settings["learner"], seed=job["seed"])
     logs = logs_of(*key_of(job), job["rows"]) if job.get("rows") else None
     _warm_up()
-    run = baselines.run_online(env, _made(find(job["method"]), env, job["seed"], settings), job["steps"], job["seed"], logs, 300)
+    run = baselines.run_online(
+        env, _made(find(job["method"]), env, job["seed"], settings), job["steps"], job["seed"], logs, 300
+    )
     marks = np.linspace(0, job["steps"] - 1, 51).astype(int)
     curve = {"steps": (marks + 1).tolist(), "regret": run.regret[marks].tolist()}
     return {"gain": run.gain[-1], "final": run.final_optimality, "ms": 1000 * run.seconds_per_step, **curve}

@@ -23,13 +23,18 @@ _LIBRARY = {"VowpalWabbit": "vowpalwabbit", "MABWiser": "mabwiser", "Coba": "cob
 # What `online-tuning` tries, on a seed of its own. MABWiser's and coba's settings are the arguments of their LinUCB.
 _GRID: dict[str, list[dict[str, Any]]] = {
     "VowpalWabbit": [
-        {"options": f"{explore} -q xe -l {rate}"} for explore in ("--squarecb --gamma_scale 1000", "--epsilon 0.1") for rate in (0.5, 0.05, 0.01)
+        {"options": f"{explore} -q xe -l {rate}"}
+        for explore in ("--squarecb --gamma_scale 1000", "--epsilon 0.1")
+        for rate in (0.5, 0.05, 0.01)
     ],
     "MABWiser": [{"policy": [alpha, ridge]} for alpha, ridge in ((0.05, 10.0), (0.3, 10.0), (0.3, 1.0))],
     "Coba": [{"learner": [alpha]} for alpha in (0.1, 0.5, 2.0)],
 }
 # The winners, as places in the grid.
-_TUNED = {"synthetic": {"VowpalWabbit": 0, "MABWiser": 0, "Coba": 0}, "movies": {"VowpalWabbit": 0, "MABWiser": 0, "Coba": 0}}
+_TUNED = {
+    "synthetic": {"VowpalWabbit": 0, "MABWiser": 0, "Coba": 0},
+    "movies": {"VowpalWabbit": 0, "MABWiser": 0, "Coba": 0},
+}
 
 
 def _installed() -> list[str]:
@@ -37,8 +42,18 @@ def _installed() -> list[str]:
 
 
 def _job(options: Options, env: str, seed: int, method: str, settings: dict[str, Any], steps: int = 10_000) -> Job:
-    job = {"kind": "online", "problem": options.problem(**_PROBLEMS[env]), "seed": seed, "method": method, "settings": settings}
-    return job | {"steps": 40 if options.quick else steps} | ({"code": options.extra[method]} if method in options.extra else {})
+    job = {
+        "kind": "online",
+        "problem": options.problem(**_PROBLEMS[env]),
+        "seed": seed,
+        "method": method,
+        "settings": settings,
+    }
+    return (
+        job
+        | {"steps": 40 if options.quick else steps}
+        | ({"code": options.extra[method]} if method in options.extra else {})
+    )
 
 
 def _online(options: Options) -> Labelled:
@@ -48,7 +63,10 @@ def _online(options: Options) -> Labelled:
         if options.extra:
             agents = {name: (name, {}) for name in options.extra} | {name: _OURS[name] for name in list(_OURS)[:3:2]}
         for name, (method, settings) in agents.items():
-            jobs += [({"panel": env, "method": name}, _job(options, env, seed, method, settings)) for seed in options.seed_range(3)]
+            jobs += [
+                ({"panel": env, "method": name}, _job(options, env, seed, method, settings))
+                for seed in options.seed_range(3)
+            ]
     return jobs
 
 
@@ -63,7 +81,10 @@ def _tuning(options: Options) -> Labelled:
 
 def _warm_start(options: Options) -> Labelled:
     return [
-        ({"panel": env, "method": f"{rows} logged rows"}, _job(options, env, seed, "SentenceThompson", {}, 2000) | {"rows": rows})
+        (
+            {"panel": env, "method": f"{rows} logged rows"},
+            _job(options, env, seed, "SentenceThompson", {}, 2000) | {"rows": rows},
+        )
         for env in _PROBLEMS
         for rows in (0, 100 if options.quick else 8000)
         for seed in options.seed_range(3)
@@ -72,10 +93,18 @@ def _warm_start(options: Options) -> Labelled:
 
 def _offline(options: Options) -> Labelled:
     """VW's one pass over the logs, at two learning rates, beside ours."""
-    vw = {f"VowpalWabbit -l {rate}": ("VowpalWabbit", {"options": f"--epsilon 0 -q xe -l {rate}"}) for rate in (0.05, 0.01)}
-    methods: dict[str, Any] = {name: (name, {}) for name in ("AutoLearner", "DSO", "DR")} | (vw if "VowpalWabbit" in _installed() else {})
+    vw = {
+        f"VowpalWabbit -l {rate}": ("VowpalWabbit", {"options": f"--epsilon 0 -q xe -l {rate}"})
+        for rate in (0.05, 0.01)
+    }
+    methods: dict[str, Any] = {name: (name, {}) for name in ("AutoLearner", "DSO", "DR")} | (
+        vw if "VowpalWabbit" in _installed() else {}
+    )
     return [
-        ({"panel": env, "method": name}, options.learn(problem, seed, method, 8000, False, **settings) | {"contexts": 500})
+        (
+            {"panel": env, "method": name},
+            options.learn(problem, seed, method, 8000, False, **settings) | {"contexts": 500},
+        )
         for env, problem in _PROBLEMS.items()
         for name, (method, settings) in methods.items()
         for seed in options.seed_range(3)
@@ -83,7 +112,9 @@ def _offline(options: Options) -> Labelled:
 
 
 def _summarise(runs: pd.DataFrame, figure: Path) -> pd.DataFrame:
-    curves = runs.explode(["steps", "regret"]).assign(x=lambda rows: rows["steps"].astype(int), panel=lambda rows: rows["panel"] + ": steps")
+    curves = runs.explode(["steps", "regret"]).assign(
+        x=lambda rows: rows["steps"].astype(int), panel=lambda rows: rows["panel"] + ": steps"
+    )
     plots.lines(curves, figure, "regret", even=False)
     columns = {}
     for env, own in runs.groupby("panel", sort=False):

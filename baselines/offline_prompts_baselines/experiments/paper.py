@@ -37,12 +37,15 @@ def _methods(options: Options) -> tuple[str, ...]:
 
 
 def _default_point(options: Options, problem: dict[str, Any]) -> Labelled:
-    return [({"method": m}, options.learn(problem, seed, m)) for m in _methods(options) for seed in options.seed_range(20)]
+    return [
+        ({"method": m}, options.learn(problem, seed, m)) for m in _methods(options) for seed in options.seed_range(20)
+    ]
 
 
 def _by_method(runs: pd.DataFrame, figure: Path) -> pd.DataFrame:
     return runs.groupby("method", sort=False).agg(
-        optimality=("optimality", lambda values: with_margin(values, 3)), seconds=("seconds", lambda values: f"{values.mean():.1f}")
+        optimality=("optimality", lambda values: with_margin(values, 3)),
+        seconds=("seconds", lambda values: f"{values.mean():.1f}"),
     )
 
 
@@ -53,7 +56,9 @@ def _figure4(options: Options) -> Labelled:
             change = {} if x == _DEFAULT[panel] else {panel: x}
             rows = change.pop("rows", 8000)
             for seed in options.seed_range(5 if method in OURS and x != _DEFAULT[panel] else 20):
-                jobs.append(({"panel": panel, "x": x, "method": method}, options.learn(RELEASED | change, seed, method, rows)))
+                jobs.append(
+                    ({"panel": panel, "x": x, "method": method}, options.learn(RELEASED | change, seed, method, rows))
+                )
     return jobs
 
 

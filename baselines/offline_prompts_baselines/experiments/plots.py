@@ -11,7 +11,14 @@ from offline_prompts.storage import replacing
 from offline_prompts_baselines.summary import mean_and_margin
 
 
-def lines(runs: pd.DataFrame, path: Path, y: str, *, even: bool = True, crosses: dict[tuple[str, str, Any], float] | None = None) -> None:
+def lines(
+    runs: pd.DataFrame,
+    path: Path,
+    y: str,
+    *,
+    even: bool = True,
+    crosses: dict[tuple[str, str, Any], float] | None = None,
+) -> None:
     """A panel for each "panel", and a line over "x" for each "method". `crosses` marks (panel, method, x) values."""
     panels, methods = runs["panel"].unique(), list(runs["method"].unique())
     figure = Figure((4.4 * len(panels) + 2.4, 4), layout="constrained")
@@ -33,7 +40,13 @@ def lines(runs: pd.DataFrame, path: Path, y: str, *, even: bool = True, crosses:
         if even:
             ax.set_xticks(range(len(xs)), [f"{x:g}" for x in xs])
     axes[0].set_ylabel(y)
-    figure.legend(handles.values(), handles.keys(), loc="outside right center", fontsize=8, title="x: published" if crosses else None)
+    figure.legend(
+        handles.values(),
+        handles.keys(),
+        loc="outside right center",
+        fontsize=8,
+        title="x: published" if crosses else None,
+    )
     _save(figure, path)
 
 

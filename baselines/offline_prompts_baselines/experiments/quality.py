@@ -40,7 +40,10 @@ def _summarise_quality(runs: pd.DataFrame, figure: Path) -> pd.DataFrame:
 
 def _no_effect(options: Options) -> Labelled:
     problem = _UNIFORM | {"sentence_map": "constant"}
-    return [({}, options.learn(problem, seed, "AutoLearner", generator=False) | {"contexts": 10}) for seed in options.seed_range(100)]
+    return [
+        ({}, options.learn(problem, seed, "AutoLearner", generator=False) | {"contexts": 10})
+        for seed in options.seed_range(100)
+    ]
 
 
 def _estimates(options: Options) -> Labelled:
@@ -53,7 +56,12 @@ def _summarise_estimates(runs: pd.DataFrame, figure: Path) -> pd.DataFrame:
     for name in runs["estimates"].iloc[0]:
         lower, value, upper = np.array([estimates[name] for estimates in runs["estimates"]]).T
         covered, error = np.mean((lower <= truth) & (truth <= upper)), value - truth
-        rows[name] = [f"{np.sqrt(np.mean(error**2)):.3f}", f"{error.mean():+.3f}", f"{covered:.1%}", f"{np.median(upper - lower):.2f}"]
+        rows[name] = [
+            f"{np.sqrt(np.mean(error**2)):.3f}",
+            f"{error.mean():+.3f}",
+            f"{covered:.1%}",
+            f"{np.median(upper - lower):.2f}",
+        ]
     return pd.DataFrame(rows, ["RMSE", "bias", "coverage", "median width"]).T.rename_axis("method")
 
 

@@ -18,7 +18,9 @@ Job = dict[str, Any]
 VERSION = 1
 
 
-def sweep(run: Callable[[Job], dict], jobs: list[Job], path: Path, workers: int = -1, ray: str | None = None) -> list[dict]:
+def sweep(
+    run: Callable[[Job], dict], jobs: list[Job], path: Path, workers: int = -1, ray: str | None = None
+) -> list[dict]:
     """Each job's result, in order. Jobs with the same "problem" go to one worker, which builds it once."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock"):

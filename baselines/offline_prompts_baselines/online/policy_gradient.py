@@ -12,7 +12,7 @@ from offline_prompts_learners.trainer import Trainer, policy_loss
 
 
 class PolicyGradient:
-    """REINFORCE on the learners' policy network, after every `batch_size` steps. Logged rows are importance-weighted."""
+    """REINFORCE on the learners' policy network, every `batch_size` steps. Logged rows are importance-weighted."""
 
     def __init__(self, env: Any, learning_rate: float = 3e-3, batch_size: int = 32, seed: int = 0) -> None:
         env, self.batch_size, self.rng = env.unwrapped, batch_size, np.random.default_rng(seed)
@@ -30,14 +30,18 @@ class PolicyGradient:
         self.pending.append((np.array(obs), action, reward, info.get("propensity", np.nan)))
         if len(self.pending) < self.batch_size:
             return
-        contexts, actions, rewards, logged = (torch.tensor(np.array(column)) for column in zip(*self.pending, strict=True))
+        contexts, actions, rewards, logged = (
+            torch.tensor(np.array(column)) for column in zip(*self.pending, strict=True)
+        )
         if not self.started:
             self.policy.inputs.load_state_dict(Standardise.of(contexts.float()).state_dict())
         self.pending, self.started = [], True
 
         def credited(probs: torch.Tensor) -> torch.Tensor:
             weight = (probs.gather(1, actions[:, None])[:, 0] / logged).nan_to_num(1).clamp(max=200)
-            return credit.score_function(actions[:, None], probs, (weight * (rewards - rewards.mean()))[:, None].float())
+            return credit.score_function(
+                actions[:, None], probs, (weight * (rewards - rewards.mean()))[:, None].float()
+            )
 
         self.optimiser.zero_grad()
         policy_loss(self.policy.logits(contexts.float()), credited).backward()

@@ -94,7 +94,11 @@ def compare_agents(
     seeds, rows = list(seeds), {}
     for name, make in agents.items():
         runs = [run_online(env, make(seed), steps, seed, **settings) for seed in seeds]
-        rows[name] = [x for goal in ("cumulative_reward", "final_value") for x in mean_and_margin([getattr(run, goal) for run in runs])]
+        rows[name] = [
+            x
+            for goal in ("cumulative_reward", "final_value")
+            for x in mean_and_margin([getattr(run, goal) for run in runs])
+        ]
     return pd.DataFrame(rows, ["cumulative_reward", "cumulative_margin", "final_value", "final_margin"]).T
 
 

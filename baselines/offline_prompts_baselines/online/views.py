@@ -48,7 +48,10 @@ class SentenceView(PromptView):
         self.dim, self.generator, self.seed = env.sentence_dim, generator, seed
         self.calls = generator_calls and generator_calls // len(_ASK_AT)
         self.stand_in: StandIn | None = None
-        self.count, self.surprise = np.zeros(self.n_prompts, np.float32), np.zeros((self.n_prompts, self.dim), np.float32)
+        self.count, self.surprise = (
+            np.zeros(self.n_prompts, np.float32),
+            np.zeros((self.n_prompts, self.dim), np.float32),
+        )
         self.asked, self.spread, self.last = 0, 0.0, (b"", self.surprise)
 
     def all(self, obs: np.ndarray) -> np.ndarray:
@@ -82,11 +85,16 @@ class SentenceView(PromptView):
             self.asked += 1
         user, query = np.split(obs, [self.user_dim], axis=1)
         logs = LoggedDataset(
-            user=user, query=query, action=action, reward=0 * action, prompt_embedding=self.embedding, sentence_embedding=np.array(notes)
+            user=user,
+            query=query,
+            action=action,
+            reward=0 * action,
+            prompt_embedding=self.embedding,
+            sentence_embedding=np.array(notes),
         )
         self.stand_in = Problem(logs, self.generator, self.seed, generator_calls=self.calls).stand_in
         self.centre, self.scale = self.stand_in.outputs.mean.numpy(), self.stand_in.outputs.scale.numpy()
-        between = float(self.stand_in.offset[self.count > 0].var(0, correction=0).mean()) + 1e-6
+        between = float(self.stand_in.offset.numpy()[self.count > 0].var(0).mean()) + 1e-6
         self.pull = np.float32(np.clip(float(self.stand_in.noise) / between, 0.05, 1))
         self.spread = between**0.5 if self.generator is None else 0.0
         self.surprise[:] = 0

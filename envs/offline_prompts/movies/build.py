@@ -36,7 +36,9 @@ def build(out: str | Path, recipe: Recipe | None = None, prompts: Sequence[str] 
 
     llm, stored = recipe.make_llm(), named[: recipe.stored_movies]
     descriptions = work.generate("Describing movies", llm, [recipe.instruction(*movie, None) for movie in named])
-    prompted = work.generate("Writing for each prompt", llm, [recipe.instruction(*m, k) for m in stored for k in keywords])
+    prompted = work.generate(
+        "Writing for each prompt", llm, [recipe.instruction(*m, k) for m in stored for k in keywords]
+    )
     del llm
     index, sentences = pd.factorize(np.array(descriptions + prompted, object))
 
@@ -95,7 +97,9 @@ def _load_likes(recipe: Recipe) -> tuple[simulator.Likes, pd.Index, pd.DataFrame
     ratings, movies = read_movielens(recipe.ratings)
     if recipe.max_movies:
         ratings = ratings[ratings["item"].isin(ratings["item"].value_counts().index[: recipe.max_movies])]
-    kept = binarise_and_prune(ratings, recipe.positive_from, recipe.negative_to, recipe.min_each, recipe.balance, recipe.seed)
+    kept = binarise_and_prune(
+        ratings, recipe.positive_from, recipe.negative_to, recipe.min_each, recipe.balance, recipe.seed
+    )
     counts = kept["item"].value_counts().sort_index()
     movies = movies.loc[counts.index]
     movies = movies.iloc[varied_order(movies["genres"].tolist(), counts.to_numpy())]
@@ -111,7 +115,11 @@ def _train_simulator(
     rng = np.random.default_rng(recipe.seed)
     held_out = rng.random(len(likes.liked)) < 0.1
     train, auc = likes.take(~held_out), {}
-    key = [dataclasses.asdict(recipe), descriptions, [float(a.cumsum().sum()) for a in (likes.user, likes.movie, likes.liked)]]
+    key = [
+        dataclasses.asdict(recipe),
+        descriptions,
+        [float(a.cumsum().sum()) for a in (likes.user, likes.movie, likes.liked)],
+    ]
 
     def fit(name: str, model: Any, epochs: int = recipe.epochs) -> Any:
         simulator.train(model, train, epochs, work.accelerator, work.path([name, key]), recipe.seed)
@@ -126,7 +134,9 @@ def _train_simulator(
     fit("shuffled descriptions", simulator.ByDescription(likes, taste, rng.permutation(features)))
     model = fit("descriptions", simulator.ByDescription(likes, taste, features))
     if recipe.fine_tune:
-        model = fit("fine-tuned", simulator.FineTuned(likes, model, encoder, descriptions, projection), recipe.fine_tune_epochs)
+        model = fit(
+            "fine-tuned", simulator.FineTuned(likes, model, encoder, descriptions, projection), recipe.fine_tune_epochs
+        )
     return by_id, model, projection @ _array(model.head), auc
 
 
@@ -147,12 +157,16 @@ class _Work:
     def generate(self, label: str, llm: Any, instructions: list[str]) -> list[str]:
         return [text for piece in self._shared(label, instructions, 1000, llm.generate) for text in piece]
 
-    def encode(self, label: str, encoder: TextEncoder, texts: list[str], projection: np.ndarray | None = None) -> np.ndarray:
+    def encode(
+        self, label: str, encoder: TextEncoder, texts: list[str], projection: np.ndarray | None = None
+    ) -> np.ndarray:
         def piece(texts: list[str]) -> np.ndarray:
             path = self.path([encoder.name, texts, None if projection is None else projection.tolist()])
             if not path.exists():
                 vectors = encoder.encode(texts)
-                save_arrays(path, "build step", {"": vectors if projection is None else project(vectors, projection)}, {})
+                save_arrays(
+                    path, "build step", {"": vectors if projection is None else project(vectors, projection)}, {}
+                )
             return load_arrays(path, "build step")[0][""]
 
         return np.concatenate(self._shared(label, texts, 2048, piece))

@@ -1,5 +1,7 @@
 """Reads MovieLens in every official layout, and any catalogue laid out like it."""
 
+import csv
+import glob
 import html
 import re
 import tempfile
@@ -57,15 +59,17 @@ def clean_title(title: str) -> str:
 def _read_folder(folder: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
     files = {path.name.lower(): path for path in sorted(folder.rglob("*"), key=lambda path: -len(path.parts))}
     if {"u.data", "u.item"} <= files.keys():
-        movies = _headless(files["u.item"], "|", "latin-1", ["item", "title", "a", "b", "c", *_FLAGS.split()])
+        movies = _movie_lines(
+            files["u.item"], "|", "latin-1", ["item", "title", "date", "video", "url", *_FLAGS.split()]
+        )
         flags = movies[_FLAGS.split()[1:]].astype(bool)
         movies["genres"] = ["|".join(flags.columns[row]) for row in flags.to_numpy()]
-        return _headless(files["u.data"], "\t", "utf-8", ["user", "item", "rating", "time"]), movies
+        return _rating_lines(files["u.data"], "\t"), movies
     if {"ratings.dat", "movies.dat"} <= files.keys():
         # ml-1m is Latin-1, and the only release of this layout with a users.dat.
         encoding = "latin-1" if "users.dat" in files else "utf-8"
-        movies = _headless(files["movies.dat"], "::", encoding, ["item", "title", "genres"])
-        return _headless(files["ratings.dat"], "::", "utf-8", ["user", "item", "rating", "time"]), movies
+        movies = _movie_lines(files["movies.dat"], "::", encoding, ["item", "title", "genres"])
+        return _rating_lines(files["ratings.dat"], "::"), movies
     catalogue = files.get("movies.csv") or files.get("items.csv")
     if catalogue and "ratings.csv" in files:
         ratings = _named(files["ratings.csv"], user=("userId", "user"), item=_ITEM, rating=("rating",))
@@ -73,12 +77,16 @@ def _read_folder(folder: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
     raise ValueError(f"{folder} has no ratings.csv with movies.csv or items.csv, no ratings.dat and no u.data")
 
 
-def _headless(path: Path, separator: str, encoding: str, names: list[str]) -> pd.DataFrame:
-    columns = {name: "VARCHAR" if name in ("title", "genres", "a", "b", "c") else "DOUBLE" for name in names}
-    columns |= {name: "BIGINT" for name in ("user", "item") if name in names}
+def _movie_lines(path: Path, separator: str, encoding: str, names: list[str]) -> pd.DataFrame:
+    options = {"sep": separator, "encoding": encoding, "engine": "python", "quoting": csv.QUOTE_NONE}
+    return pd.read_csv(path, names=names, dtype={"title": str, "genres": str}, **options)
+
+
+def _rating_lines(path: Path, separator: str) -> pd.DataFrame:
+    columns = "{user: 'BIGINT', item: 'BIGINT', rating: 'DOUBLE', time: 'BIGINT'}"
+    query = f"FROM read_csv(?, sep = ?, columns = {columns}, header = false, auto_detect = false)"
     try:
-        options = {"sep": separator, "encoding": encoding, "quotechar": "", "auto_detect": False, "header": False}
-        return duckdb.connect().read_csv(str(path), columns=columns, **options).df()  # type: ignore[arg-type]
+        return duckdb.connect().sql(query, params=[glob.escape(str(path)), separator]).df()
     except duckdb.Error as error:
         raise ValueError(f"{path.name}: {str(error).splitlines()[0]}") from error
 
@@ -112,6 +120,10 @@ def _tidy(ratings: pd.DataFrame, movies: pd.DataFrame) -> tuple[pd.DataFrame, pd
     bad = ~ratings["item"].isin(movies.index) | ratings["user"].isna() | ratings["rating"].isna()
     if bad.any():
         row = int(bad.argmax())
-        raise ValueError(f"ratings, row {row + 1}: no user, no rating, or no title for item {ratings['item'].iloc[row]}")
+        raise ValueError(
+            f"ratings, row {row + 1}: no user, no rating, or no title for item {ratings['item'].iloc[row]}"
+        )
     genres = movies["genres"].fillna("").str.replace("(no genres listed)", "").str.replace("|", ", ")
-    return ratings[["user", "item", "rating"]], pd.DataFrame({"title": movies["title"].map(clean_title), "genres": genres})
+    return ratings[["user", "item", "rating"]], pd.DataFrame(
+        {"title": movies["title"].map(clean_title), "genres": genres}
+    )

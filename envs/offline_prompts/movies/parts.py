@@ -70,7 +70,9 @@ class MovieGenerator:
         keys = self._keys(query)
         place = self.keys.searchsorted(keys)
         if self.keys.take(place, mode="clip").tobytes() != keys.tobytes():
-            raise ValueError(f"query, row {np.isin(keys, self.keys).argmin()}: not the features of one of this env's movies")
+            raise ValueError(
+                f"query, row {np.isin(keys, self.keys).argmin()}: not the features of one of this env's movies"
+            )
         movie = self.order[place]
         index = self.table[movie, action]
         embedding, text = self.world.embedding.take(index, 0), self.world.sentences[index]
@@ -98,7 +100,9 @@ class MovieSimulator:
         def make_encoder() -> Any:
             from offline_prompts.text.encoder import TextEncoder
 
-            return TextEncoder(str(folder / ENCODER_FOLDER) if world.recipe.fine_tune else world.recipe.simulator_encoder)
+            return TextEncoder(
+                str(folder / ENCODER_FOLDER) if world.recipe.fine_tune else world.recipe.simulator_encoder
+            )
 
         self.encode = _LiveEncoding(make_encoder, world.content_projection)
 

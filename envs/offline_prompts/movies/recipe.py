@@ -11,7 +11,8 @@ _PAPER_TASK = (
     "Broadly describe in a sentence the genres of the movie without including the name or any specifics of the movie. "
     "Title: {title}"
 )
-_SMALL_TASK = "Broadly describe in one short sentence the genres of the movie, without its name.\nTitle: {title}\nGenres: {genres}"
+_SMALL_TASK = "Broadly describe in one short sentence the genres of the movie, without its name.\n"
+_SMALL_TASK += "Title: {title}\nGenres: {genres}"
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,9 @@ class Recipe:
     def make_llm(self, name: str | None = None) -> LLM:
         from offline_prompts.text.local import LocalLLM
 
-        settings: dict[str, Any] = {key: getattr(self, key) for key in ("dtype", "max_new_tokens", "answer_start", "stop")}
+        settings: dict[str, Any] = {
+            key: getattr(self, key) for key in ("dtype", "max_new_tokens", "answer_start", "stop")
+        }
         return LocalLLM(name or self.llm, **settings)
 
     def make_feature_encoder(self) -> Any:

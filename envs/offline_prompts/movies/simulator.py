@@ -107,14 +107,19 @@ class FineTuned(ByDescription):
 
     movies_per_step = 32
 
-    def __init__(self, likes: Likes, frozen: ByDescription, encoder: Any, descriptions: list[str], projection: np.ndarray) -> None:
+    def __init__(
+        self, likes: Likes, frozen: ByDescription, encoder: Any, descriptions: list[str], projection: np.ndarray
+    ) -> None:
         super().__init__(likes, frozen.start.cpu().numpy(), frozen.features.cpu().numpy())
         self.load_state_dict(frozen.state_dict())
         self.encoder, self.pooled, self.descriptions = encoder.model, encoder.pooled, descriptions
         self.projection = nn.Buffer(torch.tensor(projection))
 
     def describe(self, movies: Tensor) -> Tensor:
-        return self.pooled([self.descriptions[movie] for movie in movies.tolist()]) @ self.projection[:-1] + self.projection[-1]
+        return (
+            self.pooled([self.descriptions[movie] for movie in movies.tolist()]) @ self.projection[:-1]
+            + self.projection[-1]
+        )
 
 
 def train(model: Biases, likes: Likes, epochs: int, accelerator: Accelerator, checkpoint: Path, seed: int) -> None:

@@ -52,7 +52,9 @@ class World:
     def save(self, folder: Path) -> None:
         fields = {**vars(self), "recipe": dataclasses.asdict(self.recipe)}
         with replacing(folder / SENTENCE_FILE) as new:
-            pq.write_table(pa.table({"sentence": fields.pop("sentences")}), new, compression="zstd", compression_level=15)
+            pq.write_table(
+                pa.table({"sentence": fields.pop("sentences")}), new, compression="zstd", compression_level=15
+            )
         arrays = {name: value for name, value in fields.items() if isinstance(value, np.ndarray)}
         # Written last: a folder with this file holds a whole world.
         save_arrays(folder / WORLD_FILE, "world", arrays, {name: fields[name] for name in fields if name not in arrays})
@@ -61,4 +63,6 @@ class World:
     def load(cls, folder: Path) -> Self:
         arrays, details = load_arrays(folder / WORLD_FILE, "world")
         sentences = pq.ParquetFile(folder / SENTENCE_FILE).read()["sentence"].to_pylist()
-        return cls(**{**details, **arrays, "recipe": Recipe(**details["recipe"]), "sentences": np.array(sentences, object)})
+        return cls(
+            **{**details, **arrays, "recipe": Recipe(**details["recipe"]), "sentences": np.array(sentences, object)}
+        )

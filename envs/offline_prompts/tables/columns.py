@@ -23,7 +23,9 @@ def find_column(columns: Iterable[str], *names: str, required: bool = True) -> s
     for name in names:
         if name in columns:
             return name
-        alike = [column for column in columns if plain_name(column).replace("_", "") == plain_name(name).replace("_", "")]
+        alike = [
+            column for column in columns if plain_name(column).replace("_", "") == plain_name(name).replace("_", "")
+        ]
         if len(alike) > 1:
             raise ValueError(f"columns {alike[0]!r} and {alike[1]!r} could both be {name!r}")
         if alike:
@@ -53,7 +55,9 @@ def each_distinct(column: pd.Series, read: Callable[[Any], Any]) -> tuple[np.nda
         for cell in distinct.tolist():
             results.append(read(cell))
     except (ValueError, OverflowError) as error:
-        raise ValueError(f"column {column.name!r}, row {column.index[np.argmax(codes == len(results))]}: {error}") from None
+        raise ValueError(
+            f"column {column.name!r}, row {column.index[np.argmax(codes == len(results))]}: {error}"
+        ) from None
     return codes, results
 
 

@@ -75,7 +75,12 @@ def to_logged_feedback(logs: LoggedDataset) -> tuple[dict[str, Any], dict[str, A
     feedback["query"] = logs.query if logs.query_text is None else logs.query_text.tolist()
     feedback["sentence"] = logs.sentence_embedding if logs.sentence is None else logs.sentence.tolist()
     actions = logs.prompt_embedding if logs.prompt_text is None else logs.prompt_text
-    return feedback, {"size": len(logs), "reward_type": logs.reward_type, "reward_std": logs.reward_std, "action_list": actions}
+    return feedback, {
+        "size": len(logs),
+        "reward_type": logs.reward_type,
+        "reward_std": logs.reward_std,
+        "action_list": actions,
+    }
 
 
 def from_logged_feedback(
@@ -94,7 +99,9 @@ def from_logged_feedback(
 
     fields = {ours: _numpy(feedback.get(theirs)) for theirs, ours in _AUTHORS.items()}
     fields["query"], fields["query_text"] = vectors_and_texts(feedback["query"])
-    fields["sentence_embedding"], fields["sentence"] = vectors_and_texts(feedback.get("sentence", feedback.get("auxiliary_output")))
+    fields["sentence_embedding"], fields["sentence"] = vectors_and_texts(
+        feedback.get("sentence", feedback.get("auxiliary_output"))
+    )
     fields["prompt_embedding"], fields["prompt_text"] = vectors_and_texts(meta_data["action_list"])
     return LoggedDataset(**fields, reward_std=meta_data.get("reward_std"))
 

@@ -47,7 +47,9 @@ class Encodings:
 def kind_of(column: pd.Series) -> str:
     """ "number", "date", "category" or "text", by most of a sample of the cells that are present."""
     present = column.dropna()
-    texts = [text for text in as_text(present.iloc[:: max(1, len(present) // 2000)]).dropna() if not cells.is_missing(text)]
+    texts = [
+        text for text in as_text(present.iloc[:: max(1, len(present) // 2000)]).dropna() if not cells.is_missing(text)
+    ]
     if not texts:
         return "category"
     codes = any(text.isdigit() and not cells.looks_numeric(text) for text in texts)
@@ -105,9 +107,15 @@ class Feature:
             values = parsed(column, kind)
             known = values.dropna().to_numpy() if values.notna().any() else np.zeros(1)
             # The outermost half percent are often typing errors or codes for "unknown".
-            feature.low, feature.high = map(float, np.quantile(known, [0.005, 0.995] if len(np.unique(known)) > 50 else [0, 1]))
+            feature.low, feature.high = map(
+                float, np.quantile(known, [0.005, 0.995] if len(np.unique(known)) > 50 else [0, 1])
+            )
             known = known.clip(feature.low, feature.high)
-            feature.mean, feature.scale, feature.gaps = float(known.mean()), float(known.std()) or 1.0, bool(values.hasnans)
+            feature.mean, feature.scale, feature.gaps = (
+                float(known.mean()),
+                float(known.std()) or 1.0,
+                bool(values.hasnans),
+            )
         return feature
 
     def table(self, column: pd.Series, encode: Encodings) -> np.ndarray:

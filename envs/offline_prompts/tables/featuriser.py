@@ -43,7 +43,10 @@ class Featuriser:
         if len(listed) > MAX_PROMPTS:
             raise ValueError(f"there are {len(listed)} distinct prompts, over the limit of {MAX_PROMPTS}")
         _actions(logs.prompt, listed)
-        user, query = ([Feature.fit(logs.table[name], kind, encode) for name, kind in group.items()] for group in (logs.user, logs.query))
+        user, query = (
+            [Feature.fit(logs.table[name], kind, encode) for name, kind in group.items()]
+            for group in (logs.user, logs.query)
+        )
         if (size := sum(len(feature.one(None, encode)) for feature in user + query)) > MAX_FEATURES:
             raise ValueError(f"the columns make {size} features, over the limit of {MAX_FEATURES}: name fewer")
         written = logs.optional("sentence")
@@ -72,7 +75,9 @@ class Featuriser:
             prompt_embedding=self.prompt_embedding,
             prompt_text=self.prompts,
             propensity=None if logs.propensity is None else logs.propensity.to_numpy(),
-            sentence_embedding=self.sentence[0].table(written, self.encode) if self.sentence and written is not None else None,
+            sentence_embedding=self.sentence[0].table(written, self.encode)
+            if self.sentence and written is not None
+            else None,
             user_id=user_id,
         )
 
@@ -89,10 +94,17 @@ class Featuriser:
 
     def fingerprints(self, logs: LogTable) -> np.ndarray:
         """A hash of each row's features, prompt and reward that survives a change of file format."""
-        columns = [parsed(logs.table[find_column(logs.table, feature.name)], feature.kind) for feature in self.user + self.query]
+        columns = [
+            parsed(logs.table[find_column(logs.table, feature.name)], feature.kind)
+            for feature in self.user + self.query
+        ]
         total = np.zeros(len(logs.table), np.uint64)
         for column in [*columns, logs.prompt.str.strip(), logs.reward]:
-            values = column.to_numpy(np.float32, na_value=np.inf) + 0 if column.dtype == float else column.to_numpy(object, na_value="")
+            values = (
+                column.to_numpy(np.float32, na_value=np.inf) + 0
+                if column.dtype == float
+                else column.to_numpy(object, na_value="")
+            )
             total = total * np.uint64(1_000_003) + pd.util.hash_array(values)
         return total
 
@@ -110,9 +122,16 @@ class Featuriser:
     def load(cls, folder: Path, encoder: str | None = None) -> Self:
         arrays, details = load_arrays(folder / FEATURISER_FILE, "featuriser")
         for group in ("user", "query", "sentence"):
-            details[group] = [Feature(**fields, projection=arrays.get(f"{group}/{at}")) for at, fields in enumerate(details[group])]
+            details[group] = [
+                Feature(**fields, projection=arrays.get(f"{group}/{at}")) for at, fields in enumerate(details[group])
+            ]
         saved = details.pop("encoder")
-        return cls(**details, prompt_embedding=arrays["prompt_embedding"], seen=arrays["seen"], encode=Encodings(encoder or saved))
+        return cls(
+            **details,
+            prompt_embedding=arrays["prompt_embedding"],
+            seen=arrays["seen"],
+            encode=Encodings(encoder or saved),
+        )
 
     def _vectors(self, features: list[Feature], table: pd.DataFrame) -> np.ndarray:
         parts = [feature.table(table[find_column(table, feature.name)], self.encode) for feature in features]

@@ -46,5 +46,6 @@ def join_feedback(
         refuse(key, matched.isna(), f"{{}} has no feedback; {advice}")
     joined = logs.assign(**{find_column(logs, reward, required=False) or reward: matched.fillna(0)})
     fate = {None: "", "zero": " and count as reward 0", "drop": " and were dropped"}[missing]
-    note = f"{lacking} of {len(logs)} log rows had no feedback{fate}; {unused} of {len(scores)} feedback rows matched no log row."
+    note = f"{lacking} of {len(logs)} log rows had no feedback{fate}; "
+    note += f"{unused} of {len(scores)} feedback rows matched no log row."
     return joined[matched.notna()] if missing == "drop" else joined, note

@@ -4,7 +4,7 @@ import fnmatch
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 
@@ -13,7 +13,7 @@ from offline_prompts.tables.features import kind_of, parsed
 from offline_prompts.tables.feedback import join_feedback
 from offline_prompts.tables.reading import read_table
 
-Source = str | Path | pd.DataFrame
+Source: TypeAlias = str | Path | pd.DataFrame
 _SINGLE = ("prompt", "reward", "propensity", "sentence", "user_id")
 
 
@@ -68,7 +68,9 @@ def open_logs(source: Source | Sequence[Source], layout: Layout, usual: dict[str
         raise ValueError("feedback (--feedback) and join_on (--join-on) go together")
     if layout.feedback is not None and layout.join_on:
         reward = layout.reward or usual.get("reward", "reward")
-        table, note = join_feedback(table, layout.feedback, layout.join_on, reward, layout.missing_feedback, layout.repeated_feedback)
+        table, note = join_feedback(
+            table, layout.feedback, layout.join_on, reward, layout.missing_feedback, layout.repeated_feedback
+        )
         notes.append(note)
     names = {}
     for role in _SINGLE:
@@ -101,7 +103,9 @@ def open_logs(source: Source | Sequence[Source], layout: Layout, usual: dict[str
             "That holds only if nothing outside those columns swayed the choice of prompt."
         )
     if not user + query and layout.user is None:
-        notes.append("There are no user or query features, so everyone gets the same prompt. Name them with --user and --query.")
+        notes.append(
+            "There are no user or query features, so everyone gets the same prompt. Name them with --user and --query."
+        )
     reward_column = as_numbers(table[names["reward"]], required=True)
     kinds: Any = [{name: forced.get(name) or kind_of(table[name]) for name in group} for group in (user, query)]
     return LogTable(table, names, kinds[0], kinds[1], prompt, reward_column, propensity, notes)
@@ -119,7 +123,7 @@ def _stacked(source: Source | Sequence[Source]) -> pd.DataFrame:
 
 
 def _matching(table: pd.DataFrame, given: Sequence[str] | None, default: list[str], taken: Any) -> list[str]:
-    free, found = sorted((name for name in table if name not in taken), key=plain_name), []
+    free, found = sorted((name for name in table if name not in taken), key=plain_name), list[str]()
     for pattern in default if given is None else [given] if isinstance(given, str) else given:
         if given is None or ("*" in pattern and pattern not in table):
             matches = [name for name in free if fnmatch.fnmatchcase(plain_name(name), plain_name(pattern))]

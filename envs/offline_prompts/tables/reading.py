@@ -59,7 +59,11 @@ def write_table(table: pd.DataFrame, path: str | Path) -> None:
 
 def spreadsheet_safe(table: pd.DataFrame) -> pd.DataFrame:
     def guarded(cell: object) -> object:
-        return f"'{cell}" if isinstance(cell, str) and re.match(_FORMULA, cell) and not re.fullmatch(_NUMBER, cell) else cell
+        return (
+            f"'{cell}"
+            if isinstance(cell, str) and re.match(_FORMULA, cell) and not re.fullmatch(_NUMBER, cell)
+            else cell
+        )
 
     texts = {name: table[name].map(guarded) for name in table if not pd.api.types.is_numeric_dtype(table[name])}
     return table.assign(**texts).rename(columns=guarded)
@@ -69,7 +73,14 @@ def _kind(path: Path) -> str:
     suffix = Path(re.sub(r"\.gz(ip)?$", "", path.name.lower())).suffix
     if suffix in (".xlsx", ".xls", ".ods", ".zip"):
         raise ValueError(f"{suffix} files are not supported: use CSV, TSV, JSON Lines or Parquet")
-    return {".parquet": "parquet", ".pq": "parquet", ".dsjson": "json", ".jsonl": "json", ".ndjson": "json", ".json": "json"}.get(suffix, "csv")
+    return {
+        ".parquet": "parquet",
+        ".pq": "parquet",
+        ".dsjson": "json",
+        ".jsonl": "json",
+        ".ndjson": "json",
+        ".json": "json",
+    }.get(suffix, "csv")
 
 
 def _read_file(path: Path) -> pd.DataFrame:
@@ -81,7 +92,9 @@ def _read_file(path: Path) -> pd.DataFrame:
         db.execute("SET enable_progress_bar = false")
         if kind == "csv":
             dialect = """header = false, all_varchar = true, quote = '"', escape = '"', comment = ''"""
-            return _under_header(db.execute(f"FROM read_csv(?, {dialect}, {options})", [pattern]).to_arrow_table().to_pandas())
+            return _under_header(
+                db.sql(f"FROM read_csv(?, {dialect}, {options})", params=[pattern]).to_arrow_table().to_pandas()
+            )
         if kind == "parquet":
             table = pd.read_parquet(file)
         elif re.search(rb'"_label_?(cost|Action|Index)"', file.read(2**20)):

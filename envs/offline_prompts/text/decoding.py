@@ -79,7 +79,7 @@ def decode(
         ids, at = tensor(tokens)[None], tensor(positions)[None]
         return model(ids, position_ids=at, use_cache=False, logits_to_keep=keep, history=history).logits[0]
 
-    prefix = len(os.path.commonprefix([row[:-1] for row in inputs]))
+    prefix = len(os.path.commonprefix([row[:-1] for row in inputs]))  # noqa: RUF071 (these are tokens, not paths)
     lengths = tensor([len(row) - prefix for row in inputs])
     width = int(lengths.max())
     history = _History(width + max_new_tokens)
@@ -91,7 +91,8 @@ def decode(
         history.shared = dict.fromkeys(range(model.config.num_hidden_layers), nothing)
 
     trie: dict[tuple[int, int], int] = {}
-    tokens, positions, owner, token_of = [], [], [], []
+    tokens: list[int] = []
+    positions, owner, token_of = [], [], []
     for index, row in enumerate(inputs):
         path = [-1]
         for place, token in enumerate(row[prefix:]):

@@ -15,7 +15,7 @@ _BATCH_TOKENS = 2048
 
 @dataclass
 class TextEncoder:
-    """The mean of a model's last hidden states over a text's tokens. Any encoder, or an LLM, from the hub or a folder."""
+    """The mean of the last hidden states of any encoder or LLM, from the model hub or a folder."""
 
     name: str
     dtype: str = "float32"
@@ -48,7 +48,10 @@ class TextEncoder:
         """(n, hidden). Each distinct text is encoded once, in batches of like length."""
         distinct = list(dict.fromkeys(texts))
         lengths = np.array([len(ids) for ids in self.tokenizer(distinct, truncation=True).input_ids])
-        order, vectors = np.argsort(-lengths, kind="stable"), np.empty((len(distinct), self.model.config.hidden_size), np.float32)
+        order, vectors = (
+            np.argsort(-lengths, kind="stable"),
+            np.empty((len(distinct), self.model.config.hidden_size), np.float32),
+        )
         while len(order):
             batch, order = np.split(order, [_BATCH_TOKENS // max(1, lengths[order[0]])])
             vectors[batch] = self.pooled([distinct[index] for index in batch]).cpu().numpy()

@@ -45,7 +45,7 @@ class LocalLLM(CachedLLM):
     def model(self) -> Any:
         config = transformers.AutoConfig.from_pretrained(self.name)
         kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-        attention = {"attn_implementation": decoding.ATTENTION} if decoding.supports(config) else {}
+        attention: Any = {"attn_implementation": decoding.ATTENTION} if decoding.supports(config) else {}
         model = kind.from_pretrained(self.name, dtype=self.dtype, device_map=self.device, **attention).eval()
         # The model's own sampling defaults, such as a repetition penalty, would change what "greedy" means.
         special = ("bos_token_id", "eos_token_id", "decoder_start_token_id")
@@ -100,7 +100,7 @@ class LocalLLM(CachedLLM):
         if limit and (longest := max(map(len, inputs))) + self.max_new_tokens > limit:
             raise ValueError(f"an instruction of {longest} tokens and its answer exceed the model's {limit} tokens")
         if decoding.supports(self.model.config):
-            return decoding.decode(self.model, inputs, self.max_new_tokens, pick, self._finished)
+            return decoding.decode(self.model, inputs, self.max_new_tokens, pick, self.finished)
 
         batch = self.tokenizer.pad({"input_ids": inputs}, return_tensors="pt").to(self.device)
         given = batch.input_ids
@@ -112,7 +112,7 @@ class LocalLLM(CachedLLM):
             return torch.full_like(scores, -torch.inf).scatter(1, pick(scores, list(range(len(inputs))))[:, None], 0)
 
         def ended(tokens: Tensor, _: Tensor) -> Tensor:
-            return torch.tensor(self._finished(tokens[:, given.shape[1] :].tolist()), device=self.device)
+            return torch.tensor(self.finished(tokens[:, given.shape[1] :].tolist()), device=self.device)
 
         tokens = self.model.generate(
             **batch, max_new_tokens=self.max_new_tokens, logits_processor=[force], stopping_criteria=[ended]
@@ -131,7 +131,7 @@ class LocalLLM(CachedLLM):
 
         return sample
 
-    def _finished(self, answers: list[list[int]]) -> list[bool]:
+    def finished(self, answers: list[list[int]]) -> list[bool]:
         ends = self.model.generation_config.eos_token_id
         ends = ends if isinstance(ends, list) else [ends]
         texts = self.tokenizer.batch_decode(answers, skip_special_tokens=True) if self.stop else [""] * len(answers)

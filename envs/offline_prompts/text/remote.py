@@ -35,7 +35,9 @@ class RemoteLLM(CachedLLM):
         key = self.api_key or os.environ.get("OPENAI_API_KEY") or "no-key-given"
         failure = None
         with (
-            openai.OpenAI(base_url=self.base_url, api_key=key, timeout=self.timeout, max_retries=self.retries) as client,
+            openai.OpenAI(
+                base_url=self.base_url, api_key=key, timeout=self.timeout, max_retries=self.retries
+            ) as client,
             ThreadPoolExecutor(self.concurrency) as pool,
         ):
             requests = {pool.submit(self._ask, client, text): text for text in instructions}

@@ -29,14 +29,18 @@ class Chooser:
     `explore` replaces the policy's probability of a uniform prompt. With no `seed`, draws differ in every process.
     """
 
-    def __init__(self, featuriser: Featuriser, policy: EpsilonGreedyPolicy, explore: float | None = None, seed: int | None = None) -> None:
+    def __init__(
+        self, featuriser: Featuriser, policy: EpsilonGreedyPolicy, explore: float | None = None, seed: int | None = None
+    ) -> None:
         if explore is not None:
             policy = EpsilonGreedyPolicy(policy.model, explore, policy.candidates, policy.support)
         self.featuriser, self.policy, self.prompts = featuriser, policy, featuriser.prompts
         self._seeded, self._lock = None if seed is None else np.random.default_rng(seed), threading.Lock()
 
     @classmethod
-    def load(cls, folder: str | Path, explore: float | None = None, seed: int | None = None, encoder: str | None = None) -> Self:
+    def load(
+        cls, folder: str | Path, explore: float | None = None, seed: int | None = None, encoder: str | None = None
+    ) -> Self:
         """`encoder` is where the text encoder is now, if it was a folder that has moved."""
         policy: Any = load_policy(folder)
         return cls(Featuriser.load(Path(folder), encoder), policy, explore, seed)

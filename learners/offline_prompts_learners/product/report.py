@@ -31,16 +31,20 @@ def estimate_notes(gain: Estimate, explores: bool) -> list[str]:
         ]
     notes = []
     if gain.unsupported > 0.01:
-        notes.append(f"{gain.unsupported:.0%} of the policy's choices have no like in the logs. The interval allows any reward for them.")
+        notes.append(f"{gain.unsupported:.0%} of the policy's choices have no like in the logs, and may pay anything.")
     if gain.effective_rows < 30:
-        notes.append(f"The estimate rests on the equal of {gain.effective_rows:.0f} rows. More logs, or fewer prompts, would narrow it.")
+        notes.append(
+            f"The estimate is worth {gain.effective_rows:.0f} rows. More logs or fewer prompts would narrow it."
+        )
     return notes
 
 
 def page(report: Report, notes: list[str], chooser: Chooser, table: LogTable, dataset: LoggedDataset) -> str:
     rows = np.sort(np.random.default_rng(0).permutation(len(dataset))[:_SAMPLE])
     obs = dataset[rows].obs
-    favourite = np.concatenate([chooser.policy.probs(obs[part]).argmax(1) for part in chunks(len(obs), dataset.n_prompts)])
+    favourite = np.concatenate(
+        [chooser.policy.probs(obs[part]).argmax(1) for part in chunks(len(obs), dataset.n_prompts)]
+    )
     counts, written = np.bincount(favourite), table.optional("sentence")
     features = {name: table.parsed(name, rows) for name, kind in (table.user | table.query).items() if kind != "date"}
     prompts = []
@@ -52,11 +56,15 @@ def page(report: Report, notes: list[str], chooser: Chooser, table: LogTable, da
                 "share": counts[action] / len(rows),
                 "logged_share": len(logged) / len(dataset),
                 "traits": _traits(features, favourite == action),
-                "examples": [] if written is None else as_text(written.iloc[logged[:50]]).dropna().unique()[:2].tolist(),
+                "examples": []
+                if written is None
+                else as_text(written.iloc[logged[:50]]).dropna().unique()[:2].tolist(),
             }
         )
     gains = {"the logging policy": report.gain, "the best single prompt": report.gain_over_best_single}
-    template = jinja2.Environment(autoescape=True).from_string((Path(__file__).parent / "report.html").read_text("utf-8"))
+    template = jinja2.Environment(autoescape=True).from_string(
+        (Path(__file__).parent / "report.html").read_text("utf-8")
+    )
     return template.render(
         report=report,
         advice=ADVICE[report.verdict],

@@ -1,4 +1,4 @@
-"""Learning, evaluating and choosing, as the command line has them. Each takes files or DataFrames, and `columns` as in `Layout`."""
+"""Learning, evaluating and choosing. Each takes files or DataFrames, and `columns` as in `Layout`."""
 
 import os
 from collections.abc import Sequence
@@ -79,7 +79,9 @@ def learn(
     return Learned(chooser, result, notes)
 
 
-def evaluate_logs(policy: str | Path | Chooser, logs: Source | Sequence[Source], *, seed: int = 0, **columns: Any) -> Assessment:
+def evaluate_logs(
+    policy: str | Path | Chooser, logs: Source | Sequence[Source], *, seed: int = 0, **columns: Any
+) -> Assessment:
     """Estimates a saved policy's gain on rows that it has not seen. Columns default to those it learned from."""
     chooser = policy if isinstance(policy, Chooser) else Chooser.load(policy)
     featuriser = chooser.featuriser
@@ -103,7 +105,9 @@ def evaluate_logs(policy: str | Path | Chooser, logs: Source | Sequence[Source],
     return Assessment(verdict, gain, value, float(dataset.reward.mean()), len(dataset), int(seen.sum()), notes)
 
 
-def choose(policy: str | Path, requests: Source, *, explore: float | None = None, seed: int | None = None) -> pd.DataFrame:
+def choose(
+    policy: str | Path, requests: Source, *, explore: float | None = None, seed: int | None = None
+) -> pd.DataFrame:
     """The requests with a `prompt` and its `propensity` each. To serve one at a time, keep a `Chooser`."""
     return Chooser.load(policy, explore, seed).choose_all(requests)
 

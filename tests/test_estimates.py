@@ -1,0 +1,141 @@
+import numpy as np
+import pytest
+from estimators.bandits import ips, snips
+from helpers import Probs, always, synthetic
+
+import offline_prompts as op
+from offline_prompts_learners import (
+    AutoLearner,
+    EpsilonGreedyPolicy,
+    Evaluator,
+    RewardModel,
+    compare_policies,
+    estimate_value,
+)
+from offline_prompts_learners.estimates import METHODS
+
+
+class Table:
+    def __init__(self, values):
+        self.predict = lambda obs: np.tile(values, (len(obs), 1))
+
+
+def plain_logs(action, reward, propensity, n_prompts=2, user=None, **more):
+    user = np.zeros((len(action), 1)) if user is None else user
+    return op.LoggedDataset(
+        user=user,
+        query=user[:, :0],
+        action=action,
+        reward=reward,
+        propensity=propensity,
+        prompt_embedding=np.eye(n_prompts),
+        **more,
+    )
+
+
+def test_the_standard_estimators_by_hand():
+    logs = plain_logs([0, 0, 1, 1], [1, 3, 5, 7], [0.25, 0.25, 0.75, 0.75])
+    evaluator, first = Evaluator(logs, reward_model=Table([1.5, 0])), always(0, 2)
+    values = {method: evaluator.value(first, method).value for method in ("direct", "is", "snips", "dr")}
+    assert values == pytest.approx({"direct": 1.5, "is": (4 + 12) / 4, "snips": (4 + 12) / 8, "dr": 1.5 + (-2 + 6) / 4})
+    assert evaluator.value(first, "is").effective_rows == 2
+
+
+def test_is_and_snips_agree_with_vowpal_wabbits(easy_logs):
+    policy = Probs(lambda obs: np.abs(obs[:, [0, 1, 2] * 4]) / np.abs(obs[:, :3]).sum(1, keepdims=True) / 4)
+    target = policy.probs(easy_logs.obs)[np.arange(len(easy_logs)), easy_logs.action]
+    for method, theirs in {"is": ips.Estimator(), "snips": snips.Estimator()}.items():
+        for row in zip(easy_logs.propensity, easy_logs.reward, target, strict=True):
+            theirs.add_example(*row)
+        assert estimate_value(policy, easy_logs, method).value == pytest.approx(theirs.get(), rel=1e-4)
+
+
+def test_every_method_lands_near_the_truth(easy_env, easy_logs):
+    policy = EpsilonGreedyPolicy(RewardModel("bilinear", "sentence").fit(easy_logs), 0.2)
+    truth, evaluator = op.evaluate(easy_env, policy).value, Evaluator(op.collect(easy_env, 6000, seed=1))
+    for method in METHODS:
+        estimate = evaluator.value(policy, method, 0.999)
+        assert (
+            estimate.lower < truth < estimate.upper if method == "lower_bound" else abs(estimate.value - truth) < 0.12
+        )
+    assert evaluator.gain(policy, None).verdict == "better" and evaluator.gain(None, policy).verdict == "worse"
+    assert evaluator.gain(policy, policy).value == 0
+
+
+@pytest.mark.parametrize(("rate", "n"), [(0.3, 400), (0.01, 600)])
+def test_intervals_cover_with_a_wrong_model_and_rare_clicks(rate, n):
+    rng, covered = np.random.default_rng(0), 0
+    for _ in range(200):
+        action = rng.integers(5, size=n)
+        logs = plain_logs(action, rng.random(n) < rate * (1 + (action == 0)), np.full(n, 0.2), 5)
+        estimate = estimate_value(always(0, 5), logs, reward_model=Table([0, 0.02, 0, 0.02, 0]))
+        covered += estimate.lower <= 2 * rate <= estimate.upper
+    assert covered >= 180
+
+
+def test_rows_of_one_user_count_as_one():
+    rng, user = np.random.default_rng(0), np.repeat(np.arange(20), 50)
+    logs = plain_logs(rng.integers(2, size=1000), rng.normal(size=20)[user], np.full(1000, 0.5))
+    apart, grouped = (estimate_value(None, one, "is") for one in (logs, logs.replace(user_id=user)))
+    assert grouped.upper - grouped.lower > 6 * (apart.upper - apart.lower)
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_an_unlogged_prompt_gets_a_wide_interval_whatever_the_model_says(known):
+    rng = np.random.default_rng(0)
+    logs = plain_logs(rng.integers(2, size=500), rng.random(500), np.full(500, 0.5) if known else None, 3)
+    gain = compare_policies(always(2, 3), "logging", logs, reward_model=Table([0.5, 0.5, 0.9]))
+    assert gain.verdict == "unclear" and gain.unsupported == 1 and gain.effective_rows == 0
+
+
+def test_auto_learner_is_near_optimal_and_its_interval_holds_the_true_gain():
+    env, learner = synthetic(), AutoLearner()
+    truth = op.evaluate(env, learner.fit(op.collect(env, 8000)), 3000)
+    report = learner.report_
+    assert truth.optimality > 0.9 and report.verdict == "better" and report.sentences_matter
+    assert report.gain.lower < truth.value - truth.uniform < report.gain.upper
+
+
+def test_the_test_rows_play_no_part_in_the_policy(easy_logs):
+    (train, test), learner = easy_logs[:600].split(0.25), AutoLearner()
+    first = learner.fit_and_test(train, test).probs(test.obs)
+    assert learner.report_.verdict == "better"
+    assert np.array_equal(learner.fit_and_test(train, test.replace(reward=-test.reward)).probs(test.obs), first)
+    assert learner.report_.verdict == "worse"
+
+
+def test_auto_learner_notices_useless_sentences():
+    env, learner = synthetic(sentence_map="noise", n_prompts=20), AutoLearner()
+    assert op.evaluate(env, learner.fit(op.collect(env, 4000)), 1000).optimality > 0.8
+    assert not learner.report_.sentences_matter
+
+
+def test_auto_learner_stays_where_the_logs_give_support():
+    """Reward rises along the embedding, but prompt 3 is never logged, and prompt 2 never for the negative users."""
+    rng, n = np.random.default_rng(0), 4000
+    user = rng.choice([-1.0, 1.0], (n, 1))
+    choices = np.where(user[:, 0] > 0, 3, 2)
+    action = rng.integers(choices)
+    logs = plain_logs(action, action + rng.normal(size=n), 1 / choices, 4, user).replace(
+        prompt_embedding=np.arange(4)[:, None]
+    )
+    for one in (logs, logs.replace(propensity=None)):
+        assert AutoLearner().fit(one).probs([[-1.0], [1.0]]).argmax(1).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("propensity", [None, np.ones(2000)])
+def test_logs_without_exploration_are_unclear(propensity):
+    rng, learner = np.random.default_rng(0), AutoLearner()
+    user = rng.normal(size=(2000, 3))
+    action = (user[:, 0] > 0) + 2 * (user[:, 1] > 0.5)
+    learner.fit(plain_logs(action, action + rng.normal(size=2000), propensity, 4, user))
+    assert learner.report_.verdict == "unclear" and not learner.report_.explores
+
+
+def test_confounded_logs_do_not_pass_for_a_gain():
+    """Keen users got prompt 0 more often, and no prompt has any effect."""
+    rng, learner = np.random.default_rng(1), AutoLearner()
+    user = rng.normal(size=(6000, 2))
+    action = (rng.random(6000) > 1 / (1 + np.exp(-2 * user[:, 0]))).astype(int)
+    learner.fit(plain_logs(action, 2 * user[:, 0] + rng.normal(size=6000), None, 2, user))
+    assert learner.report_.verdict == "unclear" and learner.report_.explores and learner.report_.propensities_estimated

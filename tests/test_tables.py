@@ -1,0 +1,205 @@
+import gzip
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from offline_prompts import tables
+from offline_prompts.tables import Featuriser, Layout, open_logs, read_table, write_table
+from offline_prompts.tables.columns import as_days, as_numbers
+from offline_prompts.tables.overlap import seen_before
+
+CLEAN = (
+    "prompt,reward,propensity,user_age,user_plan\n" + "a,1,0.25,31.5,pro\nb,0,0.75,,free\n007,1,0.5,1200.25,pro\n" * 3
+)
+SAVED = {
+    "semicolons and decimal commas": CLEAN.replace(",", ";").replace(".", ",").replace("1200", "1.200"),
+    "tabs, a mark and Windows line ends": "\ufeff" + CLEAN.replace(",", "\t").replace("\n", "\r\n"),
+    "a title and empty rows": "Export of May,,,,\n\n" + CLEAN.replace("\nb", "\n,,,,\n\nb"),
+    "other letter case": CLEAN.replace(
+        "prompt,reward,propensity,user_age", "Prompt,REWARD,Propensity,User Age"
+    ).replace("pro\n", "Pro\n", 1),
+    "padding": CLEAN.replace(",", ", "),
+    "words for values": CLEAN.replace(",1,", ",TRUE,")
+    .replace(",0,", ",false,")
+    .replace(",,", ",n/a,")
+    .replace("0.25,", "25%,"),
+}
+
+
+def dataset(source, **layout):
+    logs = open_logs(source, Layout(**layout))
+    return Featuriser.fit(logs).dataset(logs)
+
+
+def same(one, other):
+    return one.prompt_text == other.prompt_text and all(
+        np.array_equal(v, getattr(other, k)) for k, v in one.columns().items()
+    )
+
+
+@pytest.fixture
+def clean(tmp_path):
+    (tmp_path / "clean.csv").write_text(CLEAN)
+    return dataset(tmp_path / "clean.csv")
+
+
+def test_the_clean_file(clean):
+    assert clean.prompt_text == ["007", "a", "b"] and clean.action[:3].tolist() == [1, 2, 0]
+    assert clean.user[:3].tolist() == [[-1, 0, 1, 0], [0, 1, 0, 1], [1, 0, 1, 0]]
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_as_people_save_it_gives_the_clean_result(name, clean, tmp_path):
+    (tmp_path / "it's [1].csv").write_bytes(SAVED[name].encode())
+    assert same(dataset(tmp_path / "it's [1].csv"), clean)
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl", "parquet"])
+def test_every_format_gives_the_same_logs(suffix, zipped, clean, tmp_path):
+    table, path = pd.read_csv(tmp_path / "clean.csv", dtype={"prompt": str}), tmp_path / f"logs.{suffix}"
+    write_table(table, path)
+    if zipped:
+        data, path = gzip.compress(path.read_bytes()), tmp_path / f"logs.{suffix}.gz"
+        path.write_bytes(data)
+    assert same(dataset(path), clean) and same(dataset(table), clean)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("reward", "score", "no column 'reward'"),
+        ("b,0,", "b,NaN,", "column 'reward', row 2"),
+        ("b,0,", "b,inf,", "column 'reward', row 2"),
+        ("b,0,", ",0,", "column 'prompt', row 2"),
+        ("0.75", "1.5", "column 'propensity', row 2"),
+        ("0.75", "0", "column 'propensity', row 2"),
+        ("31.5", "thirty", "column 'user_age', row 1: 'thirty' is not a number"),
+        ("free", "free,extra", "row 2"),
+        ("user_plan", "user_age", "two columns"),
+        ("free", "fr\xe9e", "not utf-8"),
+    ],
+)
+def test_a_fault_is_named(old, new, message, tmp_path):
+    (tmp_path / "logs.csv").write_bytes(CLEAN.replace(old, new, 1).encode("latin-1"))
+    with pytest.raises(ValueError, match=message):
+        dataset(tmp_path / "logs.csv")
+
+
+def test_an_outcome_cannot_be_a_feature_and_user_rating_as_reward_is_none():
+    table = pd.DataFrame({"prompt": ["a"] * 3, "user_rating": [1, 2, 3], "user_id": [7, 8, 9]})
+    assert dataset(table, reward="user_rating").user.shape == (3, 0)
+    with pytest.raises(ValueError, match="cannot be a feature"):
+        dataset(table, reward="user_rating", user=["user_rating"])
+
+
+@given(st.lists(st.integers(-(10**10), 10**10), min_size=1, max_size=5), st.sampled_from([",.", ".,", " ,", "'."]))
+def test_numbers_in_any_convention(cents, marks):
+    texts = [f"{amount / 100:,.2f}".translate(str.maketrans(",.", marks)) for amount in cents]
+    assert as_numbers(pd.Series(texts)).tolist() == pytest.approx([amount / 100 for amount in cents])
+
+
+def test_what_is_ambiguous_is_refused():
+    assert as_numbers(pd.Series(["1,234", "0,5"])).tolist() == [1.234, 0.5]
+    assert as_numbers(pd.Series(["1,234", "0.5"])).tolist() == [1234, 0.5]
+    with pytest.raises(ValueError, match="decimals or thousands"):
+        as_numbers(pd.Series(["1,234", "7"]))
+    for pair in (
+        ["1970-02-01", "1970-01-13T00:00:00Z"],
+        ["01/02/1970", "13/01/1970"],
+        ["2/1/1970", "1/13/1970"],
+        ["1 Feb 1970", "Jan 13, 1970"],
+    ):
+        assert as_days(pd.Series(pair)).tolist() == [31, 12]
+    with pytest.raises(ValueError, match="day or the month"):
+        as_days(pd.Series(["01/02/1970"]))
+
+
+@given(st.lists(st.text("=+-@'a,\" 1", min_size=1).filter(str.strip), min_size=1, max_size=4))
+def test_text_is_no_formula_in_a_csv_and_reads_back_unchanged(tmp_path_factory, texts):
+    path = tmp_path_factory.mktemp("csv") / "out.csv"
+    write_table(pd.DataFrame({"text": texts, "n": -1}), path)
+    assert not any(cell[0] in "=@" for cell in pd.read_csv(path, dtype=str)["text"])
+    assert read_table(path)["text"].tolist() == texts
+
+
+def test_nested_and_mixed_json(tmp_path):
+    rows = [
+        {"prompt": 1, "reward": True, "user": {"age": 30}, "user_n": 1},
+        {"prompt": "b", "reward": False, "user": {"age": 40}, "user_n": "n/a"},
+    ]
+    (tmp_path / "logs.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    logs = dataset(tmp_path / "logs.jsonl")
+    assert (
+        logs.prompt_text == ["1", "b"]
+        and logs.reward.tolist() == [1, 0]
+        and logs.user.tolist() == [[-1, 0, 0], [1, 0, 1]]
+    )
+
+
+def test_the_feedback_join_never_guesses_or_multiplies():
+    logs = pd.DataFrame({"id": [1, 2, 3], "prompt": list("abc")})
+    scores = {"feedback": pd.DataFrame({"trace": ["1", "1", "3", "9"], "reward": [2, 4, 5, 6]}), "join_on": "id=trace"}
+    with pytest.raises(ValueError, match=r"row 2.*--repeated-feedback"):
+        dataset(logs, **scores)
+    scores["repeated_feedback"] = "mean"
+    with pytest.raises(ValueError, match=r"row 2.*--missing-feedback"):
+        dataset(logs, **scores)
+    assert dataset(logs, **scores, missing_feedback="zero").reward.tolist() == [3, 0, 5]
+    dropped = open_logs(logs, Layout(**scores, missing_feedback="drop"))
+    assert (
+        dropped.reward.tolist() == [3, 5]
+        and "1 of 3 log rows" in dropped.notes[0]
+        and "1 of 4 feedback" in dropped.notes[0]
+    )
+    with pytest.raises(ValueError, match="row 2"):
+        dataset(logs.assign(id=1), **scores, missing_feedback="zero")
+
+
+def test_dsjson_follows_the_action_and_not_its_place(tmp_path):
+    def event(names, index, cost):
+        context = {"User": {"age": 30 + index}, "_multi": [{"Action": {"id": name, "length": 3}} for name in names]}
+        return {
+            "_label_cost": cost,
+            "_label_probability": 0.8,
+            "_label_Action": index + 1,
+            "_labelIndex": index,
+            "a": [index + 1, 2 - index],
+            "c": context,
+            "p": [0.8, 0.2],
+        }
+
+    events = [event("xy", 0, -1), {"RewardValue": 1, "EventId": "late"}, event("yx", 1, 0), event("xy", 1, -2)]
+    (tmp_path / "logs.json").write_text("\n".join(map(json.dumps, events)))
+    logs = dataset(tmp_path / "logs.json")
+    assert logs.action.tolist() == [0, 0, 1] and logs.reward.tolist() == [1, 0, 2]
+    assert logs.propensity.tolist() == [0.8] * 3 and logs.user.shape == (3, 1)
+
+
+def test_other_libraries_dictionaries_round_trip(easy_logs):
+    back = tables.from_open_bandit(tables.to_open_bandit(easy_logs), query_dim=5)
+    assert same(back, easy_logs) and np.array_equal(back.prompt_embedding, easy_logs.prompt_embedding)
+    feedback, meta_data = tables.to_logged_feedback(easy_logs)
+    assert same(
+        easy_logs, tables.from_logged_feedback(feedback | {"reward": torch.tensor(feedback["reward"])}, meta_data)
+    )
+    worded = tables.from_logged_feedback(
+        feedback | {"query": ["Alien", "Heat"] * 1000}, {"action_list": list("abcdefghijkl")}
+    )
+    assert worded.query.shape == (2000, 20) and worded.prompt_text[1] == "b"
+
+
+@pytest.mark.parametrize("kinds", [2**60, 2000, 8])
+def test_training_rows_are_found_among_new_ones(kinds):
+    old, new = np.random.default_rng(0).integers(kinds, size=(2, 1000), dtype=np.uint64)
+    assert not seen_before(old, new)[0].any() and seen_before(old, old[::-1])[0].all()
+    mixed = seen_before(old, np.r_[old[500:], new])[0]
+    assert mixed[:500].all() and mixed[500:].sum() < 5
+    if kinds == 2000:
+        with pytest.raises(ValueError, match="training logs"):
+            seen_before(old, old[::2])
