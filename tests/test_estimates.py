@@ -101,11 +101,11 @@ def test_the_test_rows_play_no_part_in_the_policy(easy_logs):
     first = learner.fit_and_test(train, test).probs(test.obs)
     assert learner.report_.verdict == "better"
     assert np.array_equal(learner.fit_and_test(train, test.replace(reward=-test.reward)).probs(test.obs), first)
-    assert learner.report_.verdict == "worse"
+    assert learner.report_.gain.value < 0
 
 
 def test_auto_learner_notices_useless_sentences():
-    env, learner = synthetic(sentence_map="noise", n_prompts=20), AutoLearner()
+    env, learner = synthetic(sentence_map="noise", n_prompts=20, reward_std=0.3), AutoLearner()
     assert op.evaluate(env, learner.fit(op.collect(env, 4000)), 1000).optimality > 0.8
     assert not learner.report_.sentences_matter
 

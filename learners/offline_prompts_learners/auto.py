@@ -8,6 +8,7 @@ from torch import Tensor
 from offline_prompts.bandit import Generator
 from offline_prompts.logs import LoggedDataset
 from offline_prompts_learners.blending import Choice, all_candidates, choose
+from offline_prompts_learners.cloning import reaches
 from offline_prompts_learners.descent import draw_rows
 from offline_prompts_learners.estimates import Estimate, Evaluator
 from offline_prompts_learners.policies import MANY_PROMPTS, EpsilonGreedyPolicy, FixedPolicy, TorchPolicy
@@ -72,7 +73,7 @@ class AutoLearner:
         """As `fit`, on a split of your own, such as by time."""
         problem = Problem(train, generator, self.seed, self.device, self.generator_calls)
         choice = choose(problem, all_candidates(problem))
-        model = choice.solve(problem, problem.rows)[0]
+        model = choice.refined(problem)
         candidates, best_single = _shortlist(problem, model.ranking(), _supported(problem, choice))
         policy = EpsilonGreedyPolicy(model.ranking(), self.explore, candidates, _context_support(problem))
 
@@ -133,10 +134,7 @@ def _shortlist(problem: Problem, model: Blend, candidates: Tensor) -> tuple[Tens
 
 def _context_support(problem: Problem) -> TorchPolicy | None:
     """A clone of the logging policy, if that policy seems to withhold prompts from some contexts."""
-    logs = problem.logs
-    if logs.propensity is not None:
-        reach = float((1 / problem.propensity).mean())
-        if reach > 0.8 * len(problem.action.unique()) and float(problem.propensity.min()) > 0.01 / problem.n_prompts:
-            return None
+    if reaches(problem.logs, len(problem.action.unique())) and problem.propensity.min() > 0.01 / problem.n_prompts:
+        return None
     policy = problem.logging.clone()
     return None if isinstance(policy, FixedPolicy) else policy

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offline_prompts_learners.descent import draw_rows, hold_out
+from offline_prompts_learners.descent import draw_rows, hold_out, shuffled
 from offline_prompts_learners.problem import Problem
 from offline_prompts_learners.reward_models import MAX_BILINEAR, RewardModel
-from offline_prompts_learners.reward_networks import Blend, FittedModel
+from offline_prompts_learners.reward_networks import Bilinear, Blend, FittedModel
 
 ON_SENTENCES = tuple(RewardModel(family, "sentence") for family in ("bilinear", "mlp", "towers"))
 ON_PROMPTS = (RewardModel("bilinear", "prompt"), RewardModel("mlp", "embedding"), RewardModel("towers", "prompt"))
@@ -29,10 +29,17 @@ class Choice:
     reference: Tensor
     evidence: dict[str, float]
     sentences_matter: bool
+    trials: tuple[FittedModel, ...]  # The models as they were fitted for the choice.
 
     def solve(self, problem: Problem, rows: Tensor) -> tuple[Blend, "Choice"]:
         models: list[FittedModel] = [settings.solve(problem, rows)[0] for settings in self.models]
         return Blend(models, list(self.effect), list(self.level), self.reference), self
+
+    def refined(self, problem: Problem) -> Blend:
+        """Fitted on all the rows that the choice was made on. Networks go on from their trials, which is quicker."""
+        pairs = zip(self.models, self.trials, strict=True)
+        models = [settings.solve(problem, problem.rows, start=trial)[0] for settings, trial in pairs]
+        return Blend(models, list(self.effect), list(self.level), self.reference)
 
     @property
     def sentences_suffice(self) -> bool:
@@ -51,6 +58,15 @@ def all_candidates(problem: Problem) -> tuple[RewardModel, ...]:
     return (*ON_SENTENCES, *ON_PROMPTS, RewardModel("towers", "both"))
 
 
+def _folds(problem: Problem) -> list[tuple[Tensor, Tensor]]:
+    """(train, held-out) rows: one split, or if that would hold out too few to judge by, cross-validation."""
+    n = len(problem.rows)
+    if n >= 1600 or n < 6:
+        return [hold_out(problem.rows, problem.torch_rng, 0.25 if n < 20_000 else 0.15)]
+    fold = shuffled(n, problem.torch_rng, problem.device) % 3
+    return [(problem.rows[fold != index], problem.rows[fold == index]) for index in range(3)]
+
+
 @torch.no_grad()
 def choose(problem: Problem, candidates: tuple[RewardModel, ...]) -> Choice:
     """Stacks the candidates on held-out rows, adding one at a time while it helps significantly.
@@ -58,18 +74,25 @@ def choose(problem: Problem, candidates: tuple[RewardModel, ...]) -> Choice:
     A model's effect on a row is its prediction for the logged prompt less its level there. Sentence models predict
     from the stand-in's sentence, not the logged one, because that is all a policy will have.
     """
-    train, held_out = hold_out(problem.rows, problem.torch_rng, 0.25 if len(problem.rows) < 20_000 else 0.15)
     reference = problem.action[draw_rows(problem.rows, 24, problem.torch_rng)][None]
-    obs, action = problem.obs[held_out], problem.action[held_out, None]
-    fitted, levels, effects = [], [], []
+    folds = _folds(problem)
+    fitted, trials, levels, effects = [], [], [], []
     for settings in candidates:
-        if settings.family == "bilinear" and settings.untrained(problem).weight.numel() > MAX_BILINEAR:  # type: ignore[operator]
+        untrained = settings.untrained(problem)
+        if isinstance(untrained, Bilinear) and untrained.weight.numel() > MAX_BILINEAR:
             continue
-        model, settings = settings.solve(problem, train, held_out)
-        fitted.append(settings)
-        levels.append(model(obs, reference).mean(1).double().cpu().numpy())
-        effects.append(model(obs, action)[:, 0].double().cpu().numpy() - levels[-1])
-    reward = problem.logs.reward[held_out.cpu().numpy()]
+        parts = []
+        for train, held_out in folds:
+            # Stopping on a few rows flatters a network there, so then it sets aside rows of its own.
+            model, taken = settings.solve(problem, train, held_out if len(folds) == 1 else None)
+            obs, action = problem.obs[held_out], problem.action[held_out, None]
+            parts.append(torch.stack([model(obs, reference).mean(1), model(obs, action)[:, 0]]))
+        mean, predicted = torch.cat(parts, 1).double().cpu().numpy()
+        fitted.append(taken)
+        trials.append(model)
+        levels.append(mean)
+        effects.append(predicted - mean)
+    reward = problem.logs.reward[torch.cat([held_out for _, held_out in folds]).cpu().numpy()]
     level, effect = np.stack(levels, 1), np.stack(effects, 1)
 
     def t_statistics(chosen: list[int]) -> np.ndarray:
@@ -102,4 +125,5 @@ def choose(problem: Problem, candidates: tuple[RewardModel, ...]) -> Choice:
         reference,
         {str(model): float(value) for model, value in zip(fitted, evidence, strict=True)},
         any(model.view == "sentence" and value > _SIGNIFICANT for model, value in zip(fitted, evidence, strict=True)),
+        tuple(trials[index] for index in chosen),
     )

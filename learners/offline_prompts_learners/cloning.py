@@ -51,7 +51,7 @@ def clone(obs: Tensor, action: Tensor, rows: Tensor, n_prompts: int, generator: 
     def loss(rows: Tensor) -> Tensor:
         return torch.nn.functional.cross_entropy(policy.logits(obs[rows]), action[rows])
 
-    if fit_network(policy, loss, train, held_out, generator, decay=0.0, fresh=policy.body):
+    if fit_network(policy, loss, train, held_out, generator, rate=3e-2, decay=0.0, fresh=policy.body):
         return policy.requires_grad_(False)
     return FixedPolicy(shares(rows))
 
@@ -72,9 +72,8 @@ class LoggingPolicy:
             self.fold = shuffled(len(logs), generator, obs.device) % _FOLDS
             others = [torch.where((self.fold != fold) | (len(logs) < _FOLDS))[0] for fold in range(_FOLDS)]
             self.clones = [clone(obs, action, rows, logs.n_prompts, generator) for rows in others]
-        # The mean of 1 / propensity estimates how many prompts a context can get. If all, none is rarer than seen.
-        everywhere = logs.propensity is not None and np.mean(1 / logs.propensity) > 0.8 * logs.n_prompts
-        self.floor = float(np.min(logs.propensity)) if everywhere and logs.propensity is not None else 0.0
+        # If every context can get every prompt, none is taken to be rarer than the rarest seen.
+        self.floor = float(np.min(np.asarray(logs.propensity))) if reaches(logs, logs.n_prompts) else 0.0
 
     @torch.no_grad()
     def __call__(self, rows: Tensor, prompts: Tensor) -> Tensor:
@@ -112,6 +111,14 @@ class LoggingPolicy:
         if not self.clones and not (propensity > 0).all():
             raise ValueError(f"logging_policy, row {int(propensity.argmin())}: the logged prompt has probability 0")
         return propensity.clamp_min(0.1 / len(rows)) if self.clones else propensity
+
+
+def reaches(logs: LoggedDataset, prompts: int) -> bool:
+    """Whether the propensities fit each context's having that many prompts open: 1 / propensity estimates it."""
+    if logs.propensity is None:
+        return False
+    open_to = 1 / logs.propensity
+    return bool(open_to.mean() + min(3 * open_to.std() / len(logs) ** 0.5, 0.3 * prompts) >= 0.999 * prompts)
 
 
 def _context_free(logs: LoggedDataset, like: Tensor) -> Tensor | None:

@@ -1,7 +1,7 @@
 """Fitting reward models."""
 
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -50,55 +50,68 @@ class RewardModel:
 
     @torch.no_grad()
     def solve(
-        self, problem: Problem, rows: Tensor, held_out: Tensor | None = None
+        self, problem: Problem, rows: Tensor, held_out: Tensor | None = None, start: FittedModel | None = None
     ) -> tuple[FittedModel, "RewardModel"]:
-        """The model fitted on `rows`, and these settings with the number of steps that it took."""
-        model = self.untrained(problem)
-        sentence = problem.sentence[:, None] if model.features.stand_in else None
-        target = problem.reward if model.rewards else problem.tensor(problem.logs.reward)
-        steps = self.steps
+        """The model fitted on `rows`, and these settings with the number of steps that it took.
+
+        A network that is given a `start` goes on from it, for a quarter of `steps`.
+        """
+        model, steps = self.untrained(problem), self.steps
         if isinstance(model, Bilinear):
-            _fit_bilinear(model, problem, rows, sentence, target)
+            # Users may respond to the whole sentence, or to what the prompt changed in it. The better fit decides.
+            rival: Any = self.untrained(problem, centred=True)
+            models = [model, rival] if model.stand_in and problem.query.shape[1] else [model]
+            errors = [_fit_bilinear(one, problem, rows) for one in models]
+            model = models[errors.index(min(errors))]
+        elif isinstance(start, Family) and steps is not None:
+            model.trained_part().load_state_dict(start.trained_part().state_dict())
+            _fit_network(model, problem, rows, None, steps // 4, fresh=nn.Module())
         else:
-            error = nn.functional.mse_loss if model.rewards else nn.functional.binary_cross_entropy_with_logits
-
-            def loss(rows: Tensor) -> Tensor:
-                logged = None if sentence is None else sentence[rows]
-                return error(model.score(problem.obs[rows], problem.action[rows, None], logged)[:, 0], target[rows])
-
             if steps is None and held_out is None:
                 rows, held_out = hold_out(rows, problem.torch_rng)
-            reference = problem.action[draw_rows(rows, 12, problem.torch_rng)][None]
-
-            def judge(rows: Tensor) -> Tensor:
-                # A network overfits the context's part of the reward long before it has learned the prompt's, and
-                # only the latter moves a policy. So once that shows at all, it counts for most.
-                level = model(problem.obs[rows], reference).mean(1)
-                effect = (
-                    model(problem.obs[rows], problem.action[rows, None], None if sentence is None else sentence[rows])[
-                        :, 0
-                    ]
-                    - level
-                )
-                rest = problem.rewards.undo(problem.reward[rows]) - level
-                agreement = torch.cosine_similarity(effect - effect.mean(), rest - rest.mean(), 0, 1e-30)
-                return (1 - agreement.clamp(min(0.9, 2 / len(rows) ** 0.5), 0.9999) ** 2).log() + 0.1 * loss(rows).log()
-
-            steps = fit_network(
-                model.trained_part(), loss, rows, held_out, problem.torch_rng, steps, judge=judge, plateau=14
-            )
+            steps = _fit_network(model, problem, rows, held_out, steps)
         count = problem.action[rows].bincount(minlength=problem.n_prompts)
         model.penalty = self.conservative * problem.rewards.scale / (1 + count).sqrt()
         return model.requires_grad_(False), replace(self, steps=steps)
 
-    def untrained(self, problem: Problem) -> Family:
+    def untrained(self, problem: Problem, centred: bool = False) -> Family:
         embedding = problem.prompt_features[:, :0] if self.view == "sentence" else problem.prompt_features
-        features = Features(embedding, problem.stand_in if self.view in ("sentence", "both") else None)
+        stand_in = problem.stand_in if self.view in ("sentence", "both") else None
+        features = Features(embedding, stand_in, centred)
         # With no embedding, identity is all there is to know of a prompt.
         ids = (self.view in ("prompt", "both") and problem.n_prompts <= MANY_PROMPTS) or not features.dim
         rewards = None if problem.logs.reward_type == "binary" else problem.rewards
         family = _FAMILIES[self.family]
         return family(problem.inputs, problem.user_dim, features, rewards, ids).to(problem.device)
+
+
+def _sentence_and_target(model: Family, problem: Problem, rows: Tensor) -> tuple[Tensor | None, Tensor]:
+    target = problem.reward[rows] if model.rewards else (problem.reward[rows] > 0).float()
+    return problem.sentence[rows, None] if model.features.stand_in else None, target
+
+
+def _fit_network(
+    model: Family, problem: Problem, rows: Tensor, held_out: Tensor | None, steps: int | None, **options: Any
+) -> int:
+    error = nn.functional.mse_loss if model.rewards else nn.functional.binary_cross_entropy_with_logits
+    reference = problem.action[draw_rows(rows, 12, problem.torch_rng)][None]
+
+    def loss(rows: Tensor) -> Tensor:
+        sentence, target = _sentence_and_target(model, problem, rows)
+        return error(model.score(problem.obs[rows], problem.action[rows, None], sentence)[:, 0], target)
+
+    def judge(rows: Tensor) -> Tensor:
+        # A network overfits the context's part of the reward long before it has learned the prompt's, and only the
+        # latter moves a policy. So once that shows at all, it counts for most.
+        obs, sentence = problem.obs[rows], _sentence_and_target(model, problem, rows)[0]
+        level = model(obs, reference).mean(1)
+        effect = model(obs, problem.action[rows, None], sentence)[:, 0] - level
+        rest = problem.rewards.undo(problem.reward[rows]) - level
+        agreement = torch.cosine_similarity(effect - effect.mean(), rest - rest.mean(), 0, 1e-30)
+        return (1 - agreement.clamp(min(0.9, 2 / len(rows) ** 0.5), 0.9999) ** 2).log() + 0.1 * loss(rows).log()
+
+    trained = model.trained_part()
+    return fit_network(trained, loss, rows, held_out, problem.torch_rng, steps, judge=judge, plateau=14, **options)
 
 
 def bilinear_groups(user_dim: int, query_dim: int, feature_dim: int) -> Tensor:
@@ -107,15 +120,19 @@ def bilinear_groups(user_dim: int, query_dim: int, feature_dim: int) -> Tensor:
     return (2 * side[:, None] + torch.tensor([0] * feature_dim + [1])).flatten()
 
 
-def _fit_bilinear(model: Bilinear, problem: Problem, rows: Tensor, sentence: Tensor | None, target: Tensor) -> None:
-    """Ridge regression, or for clicks a few Newton steps that are each one."""
+def _fit_bilinear(model: Bilinear, problem: Problem, rows: Tensor) -> float:
+    """Ridge regression, or for clicks a few Newton steps that are each one. Returns the squared error."""
     size, device = model.weight.numel(), problem.device
     if size > MAX_BILINEAR:
         raise ValueError(f"a bilinear model would have {size} weights, over {MAX_BILINEAR}: use another family")
-    obs, action, target = problem.obs[rows], problem.action[rows, None], target[rows]
-    sentence = None if sentence is None else sentence[rows]
+    obs, action = problem.obs[rows], problem.action[rows, None]
+    sentence, target = _sentence_and_target(model, problem, rows)
     context = with_one(problem.inputs(obs))
-    features = with_one(model.features(obs[:, problem.user_dim :], action, sentence)[:, 0])
+    seen = [
+        model.features(obs[part, problem.user_dim :], action[part], None if sentence is None else sentence[part])
+        for part in chunks(len(rows), 256)
+    ]
+    features = with_one(torch.cat(seen)[:, 0])
     noise = None if model.rewards else 1.0
     prior = 0.0 if model.rewards else float(((target.sum() + 0.5) / (len(target) + 1)).logit())
     model.weight[-1, -1] = prior
@@ -140,14 +157,15 @@ def _fit_bilinear(model: Bilinear, problem: Problem, rows: Tensor, sentence: Ten
         posterior = ridge(gram, moment, square, len(rows), group, noise=noise, start=posterior, rounds=rounds)
         model.weight.copy_(posterior.mean.view_as(model.weight))
         model.weight[-1, -1] += prior
+    _, step, root = working_response()
     if model.ids and model.own.numel() * context.shape[1] <= 2**24:
-        _, step, root = working_response()
         design, response = context * root[:, None], step * root
         parts = action[:, 0].argsort().split(action[:, 0].bincount(minlength=problem.n_prompts).tolist())
         gram = torch.stack([design[part].T @ design[part] for part in parts])
         moment = torch.zeros_like(model.own).index_add_(0, action[:, 0], design * response[:, None])
         group = bilinear_groups(problem.user_dim, problem.query.shape[1], 0).to(device)
         model.own.copy_(ridge(gram, moment, float(response.square().sum()), len(rows), group, noise=noise).mean)
+    return float((step * root**2).square().sum())
 
 
 class Solver(Protocol):

@@ -13,11 +13,14 @@ from offline_prompts_learners.stand_in import StandIn
 
 
 class Features(Stored):
-    """What a model sees of a prompt: its embedding (which may have no columns), then the sentence it writes."""
+    """What a model sees of a prompt: its embedding (which may have no columns), then the sentence it writes.
 
-    def __init__(self, embedding: Tensor, stand_in: StandIn | None) -> None:
+    If `centred`, that is less the query's average sentence, which leaves only what the prompt adds.
+    """
+
+    def __init__(self, embedding: Tensor, stand_in: StandIn | None, centred: bool) -> None:
         super().__init__()
-        self.embedding, self.stand_in = buffer(embedding), stand_in
+        self.embedding, self.stand_in, self.centred = buffer(embedding), stand_in, centred
         self.dim = embedding.shape[1] + (stand_in.dim if stand_in else 0)
 
     def forward(
@@ -28,6 +31,8 @@ class Features(Stored):
         if sentence is None:
             sentence = self.stand_in.mean(query, prompts)
             sentence = sentence if jitter is None else sentence + jitter
+        if self.centred:
+            sentence = sentence - self.stand_in.centre(query)
         if not self.embedding.shape[1]:
             return sentence
         return torch.cat([self.embedding[prompts].expand(len(sentence), -1, -1), sentence], -1)

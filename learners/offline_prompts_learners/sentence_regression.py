@@ -44,10 +44,12 @@ class SentenceRegression(SentenceLearner):
     """
 
     family: str = "auto"
-    learning_rate: float = 3e-2
+    learning_rate: float = 1e-2
+    hidden: int = 128
 
     def credit(self, problem: Problem) -> Credit:
-        model = _settings(problem, self.family).solve(problem, problem.rows)[0]
+        settings = _settings(problem, self.family)
+        model = settings.refined(problem) if isinstance(settings, Choice) else settings.solve(problem, problem.rows)[0]
         q = _expected_reward(problem, CrossFitted(problem, [model]))
         return lambda batch: batch.of(q)
 
@@ -61,7 +63,8 @@ class DoublyRobustDSO(DSO):
 
     family: str = "auto"
     shrink: float | None = None
-    learning_rate: float = 3e-2
+    learning_rate: float = 1e-2
+    hidden: int = 128
     shrink_: float = field(default=0.0, init=False, repr=False)
 
     def credit(self, problem: Problem) -> Credit:

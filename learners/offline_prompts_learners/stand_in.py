@@ -28,9 +28,10 @@ class StandIn(Stored):
         self.tower = mlp(query_dim, 64, 64, self.dim + rank) if rank else None
         self.mixing = nn.Parameter(torch.zeros(self.dim, rank))
         self.linear = buffer(torch.zeros(query_dim, self.dim))
-        self.offset, self.factor = buffer(torch.zeros(n_prompts, self.dim)), buffer(torch.zeros(n_prompts, rank))
+        size = n_prompts + 1  # The last place in each table is the mean of the others.
+        self.offset, self.factor = buffer(torch.zeros(size, self.dim)), buffer(torch.zeros(size, rank))
         self.queries = buffer(torch.zeros(remembered, query_dim))
-        self.memory = buffer(torch.zeros(remembered, n_prompts, self.dim))
+        self.memory = buffer(torch.zeros(remembered, size, self.dim))
         self.noise = buffer(torch.zeros(()))
 
     def mean(self, query: Tensor, prompts: Tensor) -> Tensor:
@@ -42,14 +43,20 @@ class StandIn(Stored):
         else:
             shift, weights = self.tower(query).split([self.dim, self.rank], 1)
             factor = self.factor[prompts]
-            mixed = (factor * weights[:, None]) @ self.mixing.T if factor.shape[1] == 1 else None
-            mixed = factor @ (self.mixing * weights[:, None]).mT if mixed is None else mixed
+            if factor.shape[1] < self.dim:  # The same product, in whichever order is cheaper.
+                mixed = (factor * weights[:, None]) @ self.mixing.T
+            else:
+                mixed = factor @ (self.mixing * weights[:, None]).mT
             mean = mixed.add_(by_prompt).add_((base + shift)[:, None])
         if len(self.queries):
             # Encoders' outputs vary in their last digits from batch to batch, so a query is matched within a margin.
             distance, nearest = torch.cdist(query, self.queries, compute_mode="donot_use_mm_for_euclid_dist").min(1)
             mean += self.memory[nearest[:, None], prompts] * (distance < 1e-3)[:, None, None]
         return mean
+
+    def centre(self, query: Tensor) -> Tensor:
+        """(b, 1, dim): the mean over all prompts, which is what the query alone gives."""
+        return self.mean(query, torch.full((1, 1), -1, device=query.device))
 
     @torch.no_grad()
     def forward(self, query: np.ndarray, action: np.ndarray, rng: np.random.Generator) -> Sentences:
@@ -113,12 +120,12 @@ def fit_stand_in(
     if stand_in.tower is not None:
         explained = torch.cat([net(query[rows], action[rows]) for rows in chunks(len(action), 64)])
         linear, offset, residual = _additive(query, action, target - explained, prompt)
-        own, stand_in.factor = net.by_prompt(torch.arange(n_prompts, device=query.device))
-        offset += own
+        own, factor = net.by_prompt(torch.arange(n_prompts, device=query.device))
+        offset += own + net.mixing.bias
+        stand_in.factor = _with_mean(factor)
         stand_in.tower.load_state_dict(net.by_query.state_dict())
         stand_in.mixing.copy_(net.mixing.weight)
-        offset += net.mixing.bias
-    stand_in.linear, stand_in.offset = linear, offset
+    stand_in.linear, stand_in.offset = linear, _with_mean(offset)
     noise = residual.square().mean()
 
     if len(recurring):
@@ -131,11 +138,16 @@ def fit_stand_in(
         # Only repeats of a pair tell its own quirks from the generator's randomness. Without any, assume none.
         within = (miss - mean[pair]).square().mean(1).sum() / max(repeats, 1)
         between = (miss.square().mean() - within).clamp_min(1e-12)
-        stand_in.memory = (mean * seen * between / (seen * between + within + 1e-20)).view_as(stand_in.memory)
+        memory = mean * seen * between / (seen * between + within + 1e-20)
+        stand_in.memory = _with_mean(memory.view(len(recurring), n_prompts, dim))
         covered = (seen > 0).float().mean() * len(pair) / len(action)
         noise = covered * within + (1 - covered) * noise
     stand_in.noise = noise
     return stand_in.requires_grad_(False)
+
+
+def _with_mean(table: Tensor) -> Tensor:
+    return torch.cat([table, table.mean(-2, keepdim=True)], -2)
 
 
 def _distinct(query: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

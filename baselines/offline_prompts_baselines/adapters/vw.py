@@ -25,17 +25,13 @@ class VowpalWabbit:
         embedding = env.prompt_embedding if isinstance(env, LoggedDataset) else env.unwrapped.prompts.embedding
         self.vw = Workspace(f"--cb_explore_adf --quiet -b 22 --random_seed {seed} {options}")
         self.lines = [f"{_features('e', row)} |i p{index}" for index, row in enumerate(embedding)]
-        # Parsing the prompts costs more than scoring them, so it is done once.
-        self.examples = self.vw.parse(self.lines)
+        # Parsing the prompts costs more than scoring them, so it is done once. Unlike the examples from `parse`,
+        # which must all be handed back together, these are freed when Python drops them.
+        self.examples = [self.vw.example(line) for line in self.lines]
         self.rng, self.propensity = np.random.default_rng(seed), 1.0
 
     def probs(self, obs: np.ndarray) -> np.ndarray:
-        rows = []
-        for row in obs:
-            shared = self.vw.parse([f"shared {_features('x', row)}"])
-            rows.append(self.vw.predict(shared + self.examples))
-            self.vw.finish_example(shared)
-        return np.array(rows)
+        return np.array([self.vw.predict([self._shared(row), *self.examples]) for row in obs])
 
     def act(self, obs: np.ndarray) -> int:
         probs = checked_probs(self, obs[None], len(self.lines))
@@ -45,10 +41,12 @@ class VowpalWabbit:
 
     def update(self, obs: np.ndarray, action: int, reward: float, info: dict[str, Any]) -> None:
         label = f"0:{-reward:.7g}:{info.get('propensity', self.propensity):.7g}"
-        fresh = self.vw.parse([f"shared {_features('x', obs)}", f"{label} {self.lines[action]}"])
-        self.vw.learn([fresh[0], *self.examples[:action], fresh[1], *self.examples[action + 1 :]])
-        self.vw.finish_example(fresh)
+        taken = self.vw.example(f"{label} {self.lines[action]}")
+        self.vw.learn([self._shared(obs), *self.examples[:action], taken, *self.examples[action + 1 :]])
 
     def fit(self, logs: LoggedDataset, generator: object = None) -> Self:
         replay(self, logs)
         return self
+
+    def _shared(self, obs: np.ndarray) -> Any:
+        return self.vw.example(f"shared {_features('x', obs)}")

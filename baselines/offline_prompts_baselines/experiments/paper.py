@@ -36,9 +36,11 @@ def _methods(options: Options) -> tuple[str, ...]:
     return ("OnlinePG", *PAPERS, *OURS, *options.extra)
 
 
-def _default_point(options: Options, problem: dict[str, Any]) -> Labelled:
+def _default_point(options: Options, problem: dict[str, Any], seeds: int) -> Labelled:
     return [
-        ({"method": m}, options.learn(problem, seed, m)) for m in _methods(options) for seed in options.seed_range(20)
+        ({"method": m}, options.learn(problem, seed, m))
+        for m in _methods(options)
+        for seed in options.seed_range(seeds)
     ]
 
 
@@ -105,9 +107,11 @@ def _summarise6(runs: pd.DataFrame, figure: Path) -> pd.DataFrame:
 
 
 EXPERIMENTS = {
-    "default": Experiment(lambda options: _default_point(options, RELEASED), _by_method),
+    "default": Experiment(lambda options: _default_point(options, RELEASED, 20), _by_method),
     "figure4": Experiment(_figure4, _summarise4),
     "figure5": Experiment(_figure5, _summarise5),
-    "paper-variant": Experiment(lambda options: _default_point(options, RELEASED | {"variant": "paper"}), _by_method),
+    "paper-variant": Experiment(
+        lambda options: _default_point(options, RELEASED | {"variant": "paper"}, 10), _by_method
+    ),
     "figure6": Experiment(_figure6, _summarise6),
 }

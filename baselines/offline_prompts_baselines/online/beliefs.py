@@ -85,7 +85,7 @@ class LinearBelief:
         if self.seen >= self.next_fit:
             self._fit()
         elif self.posterior is not None:
-            features = self.view.logged(np.array([action]), [self.history[-1][3]])[0]
+            features = self.view.logged(obs[None], np.array([action]), [self.history[-1][3]])[0]
             design = np.outer(self._context(obs), np.append(features, 1)).ravel().astype(np.float32)
             # Potter's square-root form keeps the covariance positive, and ready to sample from.
             projected = design @ self.root
@@ -100,13 +100,17 @@ class LinearBelief:
         self.view.refit(contexts, actions, notes)
         inputs = Standardise.of(torch.from_numpy(contexts))
         self.centre, self.scale, self.level = inputs.mean.numpy(), inputs.scale.numpy(), rewards.mean()
-        features = np.pad(self.view.logged(actions, notes), ((0, 0), (0, 1)), constant_values=1)
-        design = torch.from_numpy(self._context(contexts)[:, :, None] * features[:, None]).flatten(1).float()
         spread = rewards.std() or 1.0
         target = torch.tensor((rewards - self.level) / spread, dtype=torch.float32)
         groups = bilinear_groups(self.view.user_dim, self.view.query_dim, self.view.dim)
-        gram, moment = (design.T @ design)[None], (target @ design)[None]
-        self.posterior = ridge(gram, moment, len(target), len(target), groups, rounds=5)
+        fits = {}
+        for form in self.view.forms:
+            self.view.centred = form
+            features = np.pad(self.view.logged(contexts, actions, notes), ((0, 0), (0, 1)), constant_values=1)
+            design = torch.from_numpy(self._context(contexts)[:, :, None] * features[:, None]).flatten(1).float()
+            gram, moment = (design.T @ design)[None], (target @ design)[None]
+            fits[form] = ridge(gram, moment, len(target), len(target), groups, rounds=5)
+        self.view.centred, self.posterior = min(fits.items(), key=lambda fit: fit[1].noise)
         self.weights, self.noise = spread * self.posterior.mean[0].numpy(), spread * self.posterior.noise**0.5
         self.root = (spread * torch.linalg.cholesky(self.posterior.covariance[0])).float().contiguous().numpy()
         self.next_fit = int(self.seen * _GROWTH)

@@ -16,6 +16,9 @@ _ASK_AT = (16, 500)  # A generator is asked twice: at once, and when most querie
 
 
 class PromptView:
+    forms: tuple[bool, ...] = (False,)  # The values of `centred` that a belief may choose from.
+    centred = False
+
     def __init__(self, env: Any) -> None:
         self.user_dim, self.query_dim, self.n_prompts = env.user_dim, env.query_dim, env.n_prompts
         embedding = torch.tensor(env.prompts.embedding, dtype=torch.float32)
@@ -32,7 +35,7 @@ class PromptView:
     def note(self, obs: np.ndarray, action: int, info: dict[str, Any]) -> Any:
         """Learns from one step, and returns what to remember of it."""
 
-    def logged(self, action: np.ndarray, notes: Sequence[Any]) -> np.ndarray:
+    def logged(self, obs: np.ndarray, action: np.ndarray, notes: Sequence[Any]) -> np.ndarray:
         """(n, dim) for past steps."""
         return self.embedding[action]
 
@@ -41,7 +44,12 @@ class PromptView:
 
 
 class SentenceView(PromptView):
-    """A stand-in generator, corrected between its fits by each prompt's mean surprise."""
+    """A stand-in generator, corrected between its fits by each prompt's mean surprise.
+
+    If `centred`, a sentence is taken less the query's average one.
+    """
+
+    forms = (False, True)
 
     def __init__(self, env: Any, generator: Generator | None, generator_calls: int | None, seed: int) -> None:
         super().__init__(env)
@@ -58,7 +66,10 @@ class SentenceView(PromptView):
         if self.stand_in is not None and self.last[0] != obs.tobytes():
             query = torch.tensor(obs[None, self.user_dim :], dtype=torch.float32)
             mean = self.stand_in.mean(query, torch.arange(self.n_prompts)[None])[0].numpy()
-            self.last = obs.tobytes(), mean + self.surprise / (self.count[:, None] + self.pull)
+            self.last = (
+                obs.tobytes(),
+                mean - self._origin(obs[None]) + self.surprise / (self.count[:, None] + self.pull),
+            )
         return self.last[1]
 
     def doubt(self) -> np.ndarray:
@@ -70,13 +81,18 @@ class SentenceView(PromptView):
         sentence = np.array(info["sentence_embedding"], np.float32)
         if self.stand_in is not None and self.generator is None:
             fitted = self.all(obs)[action] - self.surprise[action] / (self.count[action] + self.pull)
-            self.surprise[action] += self.logged(np.array([action]), [sentence])[0] - fitted
+            self.surprise[action] += self.logged(obs[None], np.array([action]), [sentence])[0] - fitted
         self.count[action] += 1
         self.last = b"", self.last[1]
         return sentence
 
-    def logged(self, action: np.ndarray, notes: Sequence[Any]) -> np.ndarray:
-        return (np.array(notes) - self.centre) / self.scale
+    def logged(self, obs: np.ndarray, action: np.ndarray, notes: Sequence[Any]) -> np.ndarray:
+        return (np.array(notes) - self.centre) / self.scale - self._origin(obs)
+
+    def _origin(self, obs: np.ndarray) -> np.ndarray | float:
+        if self.stand_in is None or not self.centred:
+            return 0.0
+        return self.stand_in.centre(torch.tensor(obs[:, self.user_dim :], dtype=torch.float32))[:, 0].numpy()
 
     def refit(self, obs: np.ndarray, action: np.ndarray, notes: Sequence[Any]) -> None:
         if self.generator is not None:
@@ -94,7 +110,7 @@ class SentenceView(PromptView):
         )
         self.stand_in = Problem(logs, self.generator, self.seed, generator_calls=self.calls).stand_in
         self.centre, self.scale = self.stand_in.outputs.mean.numpy(), self.stand_in.outputs.scale.numpy()
-        between = float(self.stand_in.offset.numpy()[self.count > 0].var(0).mean()) + 1e-6
+        between = float(self.stand_in.offset.numpy()[:-1][self.count > 0].var(0).mean()) + 1e-6
         self.pull = np.float32(np.clip(float(self.stand_in.noise) / between, 0.05, 1))
         self.spread = between**0.5 if self.generator is None else 0.0
         self.surprise[:] = 0
