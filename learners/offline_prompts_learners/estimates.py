@@ -157,7 +157,8 @@ class Evaluator:
 
         rows_for_value = min(_ROWS_FOR_VALUE, len(reward) / 10)
         if method != "auto":
-            return estimate(method, rows_for_value)
+            # With no model to take up the bias, kernel IS does best with a narrower kernel.
+            return estimate(method, rows_for_value / 4 if method == "kernel_is" else rows_for_value)
         # A wider kernel has less noise and more bias. So the interval also spans that of the narrowest usable one.
         point, careful = (estimate("auto", rows) for rows in (rows_for_value, min(_ROWS_FOR_INTERVAL, rows_for_value)))
         lower, upper = min(point.lower, careful.lower), max(point.upper, careful.upper)
@@ -169,7 +170,7 @@ class Evaluator:
         return self._known[id(policy)]
 
     def _terms(self, weights: Weights, method: str, rows_wanted: float) -> Terms:
-        reward, normalised = self.logs.reward, method in ("auto", "snips")
+        reward, normalised = self.logs.reward, method in ("auto", "snips", "kernel_is", "kernel_dr")
         weight, unsupported = weights.importance, weights.unsupported(self.explores)
         if method == "auto":
             method = "dr" if Terms.rows_worth(weight) >= rows_wanted else self._pooling(weights)
@@ -183,11 +184,14 @@ class Evaluator:
         direct = weights.direct(self.model)
         if method == "direct":
             return Terms(method, direct, np.ones_like(reward), np.zeros_like(reward), False, unsupported)
-        # Rank neighbours vouch only for themselves. What the model adds for the first choice may not be real.
-        lead = (
-            weight @ (direct - reward + self.residual) / weight.sum() if method == "ranked_dr" and weight.any() else 0
-        )
-        return Terms(method, direct, weight, self.residual, normalised, unsupported, max(0, lead))
+        doubt = 0.0
+        if method == "ranked_dr" and weight.any():
+            # Rank neighbours vouch only for themselves. What the model adds for the first choice may not be real.
+            doubt = min(0, -np.average(direct - reward + self.residual, weights=weight))
+        elif method == "kernel_dr" and ladder[-1].any():
+            # Smoothing shrinks the correction. The widest kernel shows which way it points, with little noise.
+            doubt = np.average(self.residual, weights=ladder[-1]) / 2
+        return Terms(method, direct, weight, self.residual, normalised, unsupported, doubt)
 
     def _pooling(self, weights: Weights) -> str:
         """Where too few rows took the policy's own prompts: which other rows may speak for them."""

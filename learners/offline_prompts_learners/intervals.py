@@ -16,7 +16,7 @@ class Terms:
     residual: np.ndarray
     normalised: bool = False
     unsupported: float = 0.0
-    unverified: float = 0.0  # A part of the estimate that the interval must do without.
+    doubt: float = 0.0  # How far, and which way, the estimate may be biased. The interval reaches that much further.
 
     @staticmethod
     def rows_worth(weight: np.ndarray) -> float:
@@ -53,10 +53,11 @@ def interval(
     half = float(stdtrit(rows - 1, (1 + confidence) / 2)) * np.sqrt(variance) / n if rows >= 2 else np.inf
     lower, upper = value - half, value + half
     for sign, side, own in zip((1, -1), sides, values, strict=False):
-        down, up = side.unsupported * max(own - low, 0) + side.unverified, side.unsupported * max(high - own, 0)
+        down, up = side.unsupported * max(own - low, 0), side.unsupported * max(high - own, 0)
         # Weights that are not normalised count unsupported prompts as paying nothing.
         if not side.normalised and not side.direct.any():
             down, up = side.unsupported * max(-low, 0), side.unsupported * max(high, 0)
+        down, up = down + max(-side.doubt, 0), up + max(side.doubt, 0)
         lower, upper = (lower - down, upper + up) if sign > 0 else (lower - up, upper + down)
     least, most = (low, high) if len(sides) == 1 else (low - high, high - low)
     return value, float(min(max(lower, least), value)), float(max(min(upper, most), value))

@@ -12,6 +12,7 @@ from offline_prompts_baselines.experiments.experiment import Experiment, Labelle
 PAPERS = ("DSO", "DR", "IS", "POTEC", "Regression")
 OURS = ("SentenceRegression", "DoublyRobustDSO", "AutoLearner")
 RELEASED = {"variant": "released", "logging": "regression"}
+_AS_WRITTEN = RELEASED | {"variant": "paper"}
 MOVIES = {"env": "movies", "logging": "online"}
 _DEFAULT = {"rows": 8000, "n_prompts": 1000, "reward_std": 1}
 _PANELS = {"rows": (500, 1000, 2000, 4000, 8000), "n_prompts": (10, 50, 100, 500, 1000), "reward_std": (0, 1, 2, 3)}
