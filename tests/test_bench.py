@@ -44,6 +44,7 @@ def test_a_users_agent_runs_by_name_and_again_after_an_edit(tmp_path):
 
 ON_RAY = """
 import os, pathlib, signal, sys
+from unittest import mock
 from offline_prompts_baselines.experiments.experiment import Options
 from offline_prompts_baselines.experiments.jobs import run_job
 from offline_prompts_baselines.experiments.sweep import sweep
@@ -59,7 +60,9 @@ def fragile(job):
 
 from ray.cluster_utils import Cluster
 node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "include_dashboard": False}
-cluster = Cluster(initialize_head=True, head_node_args=node)
+# Even with usage statistics off, Ray's API server asks cloud metadata addresses where it runs. So it is not started.
+with mock.patch("ray._private.node.Node.start_api_server"):
+    cluster = Cluster(initialize_head=True, head_node_args=node)
 try:
     print([row["value"] for row in sweep(fragile, jobs, folder / "ray.jsonl", ray=cluster.address)])
 finally:

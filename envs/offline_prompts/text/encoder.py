@@ -43,7 +43,7 @@ class TextEncoder:
         mask = batch.attention_mask[:, :, None]
         return (states.float() * mask).sum(1) / mask.sum(1).clamp_min(1)
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def encode(self, texts: list[str]) -> np.ndarray:
         """(n, hidden). Each distinct text is encoded once, in batches of like length."""
         distinct = list(dict.fromkeys(texts))
