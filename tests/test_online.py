@@ -66,12 +66,12 @@ def test_every_rule_works_with_every_belief(rule, belief, linear_env):
 
 
 def test_rank_one_updates_equal_the_batch_posterior(linear_env):
-    belief, logs = LinearBelief(PromptView(linear_env)), op.collect(linear_env, 23)
+    belief, logs = LinearBelief(PromptView(linear_env)), op.collect(linear_env, 18)
     for row in range(16):
         belief.update(logs.obs[row], logs.action[row], logs.reward[row], {})
     precision = np.linalg.inv(belief.root.astype(float) @ belief.root.T)
     moment = precision @ belief.weights
-    for row in range(16, 23):
+    for row in range(16, 18):
         belief.update(logs.obs[row], logs.action[row], logs.reward[row], {})
         design = (
             np.outer(belief._context(logs.obs[row]), [*belief.view.embedding[logs.action[row]], 1]).ravel()

@@ -23,6 +23,7 @@ SAVED = {
     "other letter case": CLEAN.replace(
         "prompt,reward,propensity,user_age", "Prompt,REWARD,Propensity,User Age"
     ).replace("pro\n", "Pro\n", 1),
+    "a line of spaces, and full-width letters": CLEAN.replace("\nb", "\n  \nb").replace("pro\n", "\uff50ro\n", 1),
     "padding": CLEAN.replace(",", ", "),
     "words for values": CLEAN.replace(",1,", ",TRUE,")
     .replace(",0,", ",false,")
@@ -80,7 +81,7 @@ def test_every_format_gives_the_same_logs(suffix, zipped, clean, tmp_path):
         ("0.75", "1.5", "column 'propensity', row 2"),
         ("0.75", "0", "column 'propensity', row 2"),
         ("31.5", "thirty", "column 'user_age', row 1: 'thirty' is not a number"),
-        ("free", "free,extra", "row 2"),
+        ("free", "free,extra", "line 3"),
         ("user_plan", "user_age", "two columns"),
         ("free", "fr\xe9e", "not utf-8"),
     ],

@@ -96,7 +96,8 @@ def fit_stand_in(
     raw, query, target = query, inputs(query), outputs(sentence)
 
     recurring = count.argsort(descending=True, stable=True)[: min(1024, _MEMORY // (n_prompts * dim))]
-    recurring = recurring[count[recurring] >= n_prompts / 4]
+    # A query earns its table by filling a good part of it, or by being one of few.
+    recurring = recurring[count[recurring] >= (min(8, n_prompts / 4) if len(count) <= 256 else n_prompts / 4)]
     slot = torch.full_like(count, -1).index_put_((recurring,), torch.arange(len(recurring), device=query.device))[group]
     pair = (slot * n_prompts + action)[slot >= 0]
     seen = pair.bincount(minlength=len(recurring) * n_prompts)[:, None]

@@ -1,5 +1,6 @@
 """The `offline-prompts` command. Each subcommand imports what it needs, so that the rest start at once."""
 
+import io
 import os
 import sys
 
@@ -26,6 +27,8 @@ def main() -> None:
 
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         app()
     except (ValueError, OSError, GenerationError) as error:

@@ -23,18 +23,19 @@ _LIBRARY = {"VowpalWabbit": "vowpalwabbit", "MABWiser": "mabwiser", "Coba": "cob
 # What `online-tuning` tries, on a seed of its own. MABWiser's and coba's settings are the arguments of their LinUCB.
 _GRID: dict[str, list[dict[str, Any]]] = {
     "VowpalWabbit": [
-        {"options": f"{explore} -q xe -l {rate}"}
-        for explore in ("--squarecb --gamma_scale 1000", "--epsilon 0.1")
-        for rate in (0.5, 0.05, 0.01)
+        {"options": f"{explore} -q xe {rate}"}
+        for explore in ("--squarecb --gamma_scale 1000", "--squarecb --gamma_scale 30000", "--epsilon 0.1")
+        for rate in ("-l 0.5", "-l 0.05", "-l 0.01", "--coin")
     ],
     "MABWiser": [{"policy": [alpha, ridge]} for alpha, ridge in ((0.05, 10.0), (0.3, 10.0), (0.3, 1.0))],
     "Coba": [{"learner": [alpha]} for alpha in (0.1, 0.5, 2.0)],
 }
 # The winners, as places in the grid.
 _TUNED = {
-    "synthetic": {"VowpalWabbit": 0, "MABWiser": 0, "Coba": 0},
-    "movies": {"VowpalWabbit": 0, "MABWiser": 0, "Coba": 0},
+    "synthetic": {"VowpalWabbit": 7, "MABWiser": 0, "Coba": 2},
+    "movies": {"VowpalWabbit": 4, "MABWiser": 0, "Coba": 1},
 }
+_SLOW = {("synthetic", "MABWiser"), ("movies", "MABWiser"), ("movies", "Coba")}  # Minutes a run, so one seed.
 
 
 def _installed() -> list[str]:
@@ -65,7 +66,7 @@ def _online(options: Options) -> Labelled:
         for name, (method, settings) in agents.items():
             jobs += [
                 ({"panel": env, "method": name}, _job(options, env, seed, method, settings))
-                for seed in options.seed_range(3)
+                for seed in options.seed_range(1 if (env, name) in _SLOW else 3)
             ]
     return jobs
 
@@ -92,10 +93,10 @@ def _warm_start(options: Options) -> Labelled:
 
 
 def _offline(options: Options) -> Labelled:
-    """VW's one pass over the logs, at two learning rates, beside ours."""
+    """VW's one pass over the logs, at three learning rates, beside ours."""
     vw = {
-        f"VowpalWabbit -l {rate}": ("VowpalWabbit", {"options": f"--epsilon 0 -q xe -l {rate}"})
-        for rate in (0.05, 0.01)
+        f"VowpalWabbit {rate}": ("VowpalWabbit", {"options": f"--epsilon 0 -q xe {rate}"})
+        for rate in ("-l 0.05", "-l 0.005", "--coin")
     }
     methods: dict[str, Any] = {name: (name, {}) for name in ("AutoLearner", "DSO", "DR")} | (
         vw if "VowpalWabbit" in _installed() else {}

@@ -58,7 +58,7 @@ def _figure4(options: Options) -> Labelled:
         for x, method in product(xs[:1] + xs[-1:] if options.quick else xs, _methods(options)):
             change = {} if x == _DEFAULT[panel] else {panel: x}
             rows = change.pop("rows", 8000)
-            for seed in options.seed_range(5 if method in OURS and x != _DEFAULT[panel] else 20):
+            for seed in options.seed_range(3 if method in OURS and x != _DEFAULT[panel] else 20):
                 jobs.append(
                     ({"panel": panel, "x": x, "method": method}, options.learn(RELEASED | change, seed, method, rows))
                 )

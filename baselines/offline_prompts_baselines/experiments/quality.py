@@ -28,7 +28,7 @@ def _quality(options: Options) -> Labelled:
         ({"case": case, "method": method}, options.learn(problem, seed, method, rows, generator or method in PAPERS))
         for case, (problem, rows, generator, compared) in _CASES.items()
         for method in ("AutoLearner", *PAPERS * compared, *options.extra)
-        for seed in options.seed_range(10 if compared else 20)
+        for seed in options.seed_range(10)
     ]
 
 

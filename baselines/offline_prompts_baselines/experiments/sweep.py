@@ -21,7 +21,7 @@ VERSION = 1
 def sweep(
     run: Callable[[Job], dict], jobs: list[Job], path: Path, workers: int = -1, ray: str | None = None
 ) -> list[dict]:
-    """Each job's result, in order. Jobs with the same "problem" go to one worker, which builds it once."""
+    """Each job's result, in order. Jobs with the same "problem" go to one worker, which builds its logs once."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock"):
         done = _finished(path)
@@ -36,7 +36,8 @@ def sweep(
 
 
 def _problem(job: Job) -> str:
-    return json.dumps([job["seed"], job["problem"]], sort_keys=True)
+    # Online jobs share nothing, and are long, so each goes alone.
+    return json.dumps([job["seed"], job["problem"], job.get("kind") == "online" and job], sort_keys=True)
 
 
 def _finished(path: Path) -> dict[str, dict]:

@@ -10,7 +10,7 @@ from offline_prompts_learners.modules import Standardise
 from offline_prompts_learners.reward_models import MAX_BILINEAR, bilinear_groups
 from offline_prompts_learners.ridge import Posterior, ridge
 
-_FIRST_FIT, _GROWTH = 16, 1.5
+_FIRST_FIT, _GROWTH = 16, 1.2
 
 
 class LookupBelief:
@@ -46,7 +46,7 @@ class LookupBelief:
 class LinearBelief:
     """Bayesian regression on [context, 1] x [what `view` shows of a prompt, 1].
 
-    Each observation updates the posterior exactly. Whenever the data have grown by half, the scales, the prior and
+    Each observation updates the posterior exactly. Whenever the data have grown by a fifth, the scales, the prior and
     the noise are estimated again. Until the first time, all prompts look alike.
     """
 

@@ -3,6 +3,7 @@
 import datetime
 import math
 import re
+import unicodedata
 from typing import Any
 
 import dateutil.parser
@@ -34,6 +35,11 @@ def text_of(cell: Any) -> str | None:
     if isinstance(cell, bool | np.bool_):
         return str(cell).lower()
     return str(int(cell)) if isinstance(cell, float | np.floating) and float(cell).is_integer() else str(cell)
+
+
+def identity(text: str) -> str:
+    """Equal for texts that differ only in padding, or in how Unicode spells the same characters."""
+    return unicodedata.normalize("NFKC", text).strip()
 
 
 def is_missing(text: str | None) -> bool:
@@ -90,7 +96,9 @@ def day_of(cell: Any, day_first: bool | None = None) -> float:
 
 
 def _bare(text: str) -> str:
-    text = re.sub(r"[$€£¥]|(?<=\d)[\s'\u2019](?=\d{3})|\s(?=%)", "", text).strip().lower().replace("\u2212", "-")
+    text = (
+        re.sub(r"[$€£¥]|(?<=\d)[\s'\u2019](?=\d{3})|\s(?=%)", "", identity(text)).strip().lower().replace("\u2212", "-")
+    )
     return f"-{text[1:-1]}" if text.startswith("(") and text.endswith(")") else text
 
 

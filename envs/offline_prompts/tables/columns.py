@@ -61,9 +61,9 @@ def each_distinct(column: pd.Series, read: Callable[[Any], Any]) -> tuple[np.nda
     return codes, results
 
 
-def as_text(column: pd.Series, strip: bool = True) -> pd.Series:
+def as_text(column: pd.Series, verbatim: bool = False) -> pd.Series:
     codes, texts = each_distinct(column, cells.text_of)
-    distinct = pd.array([text.strip() if text and strip else text for text in texts], "str")
+    distinct = pd.array([cells.identity(text) if text and not verbatim else text for text in texts], "str")
     return pd.Series(distinct.take(codes), column.index, name=column.name)
 
 

@@ -141,12 +141,12 @@ class Feature:
 
     def _texts(self, texts: list[str | None], encode: Encodings) -> np.ndarray:
         if self.projection is None:
-            place = np.array([self._places.get(text and text.strip().casefold(), math.inf) for text in texts])
+            place = np.array([self._places.get(text and cells.identity(text).casefold(), math.inf) for text in texts])
             return (place[:, None] == np.arange(len(self.levels))).astype(np.float32)
         vectors, present = np.zeros((len(texts), TEXT_DIM), np.float32), [at for at, text in enumerate(texts) if text]
         for start in range(0, len(present), 4096):
             part = present[start : start + 4096]
-            vectors[part] = project(encode([str(texts[at]).strip() for at in part]), self.projection)
+            vectors[part] = project(encode([cells.identity(str(texts[at])) for at in part]), self.projection)
         return vectors
 
     @cached_property

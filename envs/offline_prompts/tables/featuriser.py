@@ -12,6 +12,7 @@ import pandas as pd
 from offline_prompts.checks import distinct_texts
 from offline_prompts.logs import LoggedDataset
 from offline_prompts.storage import load_arrays, save_arrays
+from offline_prompts.tables.cells import identity
 from offline_prompts.tables.columns import as_text, find_column, refuse
 from offline_prompts.tables.features import DEFAULT_ENCODER, Encodings, Feature, parsed
 from offline_prompts.tables.layout import LogTable
@@ -37,9 +38,9 @@ class Featuriser:
     @classmethod
     def fit(cls, logs: LogTable, prompts: Sequence[str] | None = None, encoder: str = DEFAULT_ENCODER) -> Self:
         encode = Encodings(encoder)
-        spelling = {text.strip(): text for text in logs.prompt.value_counts(ascending=True).index}
+        spelling = {identity(text): text for text in logs.prompt.value_counts(ascending=True).index}
         listed = [spelling[key] for key in sorted(spelling)] if prompts is None else list(prompts)
-        distinct_texts("prompts", [text.strip() for text in listed])
+        distinct_texts("prompts", [identity(text) for text in listed])
         if len(listed) > MAX_PROMPTS:
             raise ValueError(f"there are {len(listed)} distinct prompts, over the limit of {MAX_PROMPTS}")
         _actions(logs.prompt, listed)
@@ -99,7 +100,7 @@ class Featuriser:
             for feature in self.user + self.query
         ]
         total = np.zeros(len(logs.table), np.uint64)
-        for column in [*columns, logs.prompt.str.strip(), logs.reward]:
+        for column in [*columns, as_text(logs.prompt), logs.reward]:
             values = (
                 column.to_numpy(np.float32, na_value=np.inf) + 0
                 if column.dtype == float
@@ -139,6 +140,6 @@ class Featuriser:
 
 
 def _actions(logged: pd.Series, prompts: list[str]) -> np.ndarray:
-    action = pd.Index([text.strip() for text in prompts]).get_indexer(logged.str.strip())
+    action = pd.Index([identity(text) for text in prompts]).get_indexer(as_text(logged))
     refuse(logged, action < 0, "{} is not one of the candidate prompts")
     return action

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+from offline_prompts.tables.columns import as_text
 from offline_prompts.tables.layout import Layout, Source, open_logs
 
 
 def inspect_logs(logs: Source | Sequence[Source], **columns: Any) -> dict[str, Any]:
     """How the logs are understood. Checks every cell that learning would read, and loads no model."""
     table = open_logs(logs, Layout(**columns))
-    counts = table.prompt.str.strip().value_counts()
+    counts = as_text(table.prompt).value_counts()
     features = [
         {"name": name, "role": role, "kind": kind, "missing": int(table.parsed(name).isna().sum())}
         for role, group in (("user", table.user), ("query", table.query))

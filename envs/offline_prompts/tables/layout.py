@@ -92,7 +92,7 @@ def open_logs(source: Source | Sequence[Source], layout: Layout, usual: dict[str
     if names.get("user_id") in user:
         forced.setdefault(names["user_id"], "category")
 
-    prompt = as_text(table[names["prompt"]], strip=False)
+    prompt = as_text(table[names["prompt"]], verbatim=True)
     refuse(prompt, prompt.isna(), "the prompt is empty")
     propensity = as_numbers(table[names["propensity"]], required=True) if "propensity" in names else None
     if propensity is not None:

@@ -29,13 +29,16 @@ def read_table(source: str | Path | pd.DataFrame) -> pd.DataFrame:
         path, name = Path(source), str(source)
         if not path.is_file():
             raise ValueError(f"{path}: no such file")
-        if not 0 < path.stat().st_size <= MAX_BYTES:
-            raise ValueError(f"{path} is empty, or over the limit of {MAX_BYTES // 2**30} GB")
+        if not 0 < (size := path.stat().st_size) <= MAX_BYTES:
+            raise ValueError(f"{path} is over the limit of {MAX_BYTES // 2**30} GB" if size else f"{path} is empty")
         try:
             table = _read_file(path)
         except (duckdb.Error, OSError, EOFError, ValueError) as error:
             lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith("Original Line")]
-            raise ValueError(f"cannot read {path}: {' '.join(lines[:2])[:300]}") from error
+            cause = (
+                "its lines are uneven, or end in different ways" if "sniffing" in str(error) else " ".join(lines[:2])
+            )
+            raise ValueError(f"cannot read {path}: {cause[:300]}") from error
         table = table.dropna(how="all")
     table = table.set_axis([str(column).strip() for column in table.columns], axis=1)
     if table.columns.has_duplicates:
@@ -91,10 +94,7 @@ def _read_file(path: Path) -> pd.DataFrame:
     with duckdb.connect() as db, gzip.open(path) if zipped else path.open("rb") as file:
         db.execute("SET enable_progress_bar = false")
         if kind == "csv":
-            dialect = """header = false, all_varchar = true, quote = '"', escape = '"', comment = ''"""
-            return _under_header(
-                db.sql(f"FROM read_csv(?, {dialect}, {options})", params=[pattern]).to_arrow_table().to_pandas()
-            )
+            return _read_csv(db, pattern, options)
         if kind == "parquet":
             table = pd.read_parquet(file)
         elif re.search(rb'"_label_?(cost|Action|Index)"', file.read(2**20)):
@@ -109,17 +109,27 @@ def _read_file(path: Path) -> pd.DataFrame:
     return table.set_axis(range(1, len(table) + 1))
 
 
-def _under_header(cells: pd.DataFrame) -> pd.DataFrame:
-    """The header is the first row that is over half full: a title above it is not."""
-    cells = cells.dropna(axis=1, how="all")
-    full = (2 * cells.head(50).notna().sum(axis=1) > cells.shape[1]).to_numpy()
-    if not full.any():
-        raise ValueError("no header row found")
-    top = int(full.argmax())
+def _read_csv(db: duckdb.DuckDBPyConnection, pattern: str, options: str) -> pd.DataFrame:
+    def read(more: str = "") -> tuple[pd.DataFrame, int]:
+        """The cells, and the header's place: the first row that is over half full, as a title is not."""
+        dialect = """header = false, all_varchar = true, quote = '"', escape = '"', comment = ''"""
+        cells = db.sql(f"FROM read_csv(?, {dialect}, {options}{more})", params=[pattern]).to_arrow_table().to_pandas()
+        cells = cells.dropna(axis=1, how="all")
+        full = (2 * cells.head(50).notna().sum(axis=1) > cells.shape[1]).to_numpy()
+        if not full.any():
+            raise ValueError("no header row found")
+        return cells, int(full.argmax())
+
+    cells, top = read()
+    if cells.shape[1] == 1 and (separator := re.search(r"[,;\t|]", cells.iloc[top, 0])):
+        # DuckDB takes a table with uneven lines for one column. Blank lines may go, and any other is a fault.
+        cells, top = read(f", sep = '{separator[0]}', store_rejects = true")
+        for line, text, fault in db.sql(
+            "SELECT line, csv_line, error_message FROM reject_errors ORDER BY 1"
+        ).fetchall():
+            if text.strip():
+                raise ValueError(f"line {line}: {fault}")
     names = cells.iloc[top].fillna("").tolist()
-    if len(names) == 1 and (separator := re.search(r"[,;\t|]", names[0])):
-        counts = cells.iloc[top:, 0].dropna().str.count(re.escape(separator[0]))
-        raise ValueError(f"row {(counts != counts.iloc[0]).idxmax() - top} does not have the header's number of fields")
     table = cells.iloc[top + 1 :].set_axis(range(1, len(cells) - top))
     padded = any(name != name.strip() for name in names)
 
