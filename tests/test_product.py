@@ -142,6 +142,7 @@ def test_the_commands(tmp_path):
     assert "Verdict: better" in run("learn", "logs.csv", "--out", "policy", *flags.split()).stdout
     assert json.loads(run("evaluate", "policy", "new.parquet", "--json").stdout)["verdict"] == "better"
     chosen = pd.read_csv(io.StringIO(run("choose", "policy", "new.parquet", "--explore", "0").stdout))
+    assert chosen["variant"].equals(chosen["prompt"])
     assert chosen.groupby("plan")["prompt"].agg(lambda prompts: prompts.mode()[0]).to_dict() == {
         "pro": SCRIPT,
         "free": f"'{FORMULA}",

@@ -59,6 +59,7 @@ class AutoLearner:
     explore: float = 0.0
     generator_calls: int | None = None
     device: str = "cpu"
+    progress: bool = False
     report_: Report = field(init=False, repr=False)
 
     def fit(self, logs: LoggedDataset, generator: Generator | None = None) -> EpsilonGreedyPolicy:
@@ -72,7 +73,7 @@ class AutoLearner:
     ) -> EpsilonGreedyPolicy:
         """As `fit`, on a split of your own, such as by time."""
         problem = Problem(train, generator, self.seed, self.device, self.generator_calls)
-        choice = choose(problem, all_candidates(problem))
+        choice = choose(problem, all_candidates(problem), self.progress)
         model = choice.refined(problem)
         candidates, best_single = _shortlist(problem, model.ranking(), _supported(problem, choice))
         policy = EpsilonGreedyPolicy(model.ranking(), self.explore, candidates, _context_support(problem))

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from offline_prompts.progress import tracked
 from offline_prompts_learners.descent import draw_rows, hold_out, shuffled
 from offline_prompts_learners.problem import Problem
 from offline_prompts_learners.reward_models import MAX_BILINEAR, RewardModel
@@ -68,7 +69,7 @@ def _folds(problem: Problem) -> list[tuple[Tensor, Tensor]]:
 
 
 @torch.no_grad()
-def choose(problem: Problem, candidates: tuple[RewardModel, ...]) -> Choice:
+def choose(problem: Problem, candidates: tuple[RewardModel, ...], progress: bool = False) -> Choice:
     """Stacks the candidates on held-out rows, adding one at a time while it helps significantly.
 
     A model's effect on a row is its prediction for the logged prompt less its level there. Sentence models predict
@@ -77,7 +78,7 @@ def choose(problem: Problem, candidates: tuple[RewardModel, ...]) -> Choice:
     reference = problem.action[draw_rows(problem.rows, 24, problem.torch_rng)][None]
     folds = _folds(problem)
     fitted, trials, levels, effects = [], [], [], []
-    for settings in candidates:
+    for settings in tracked(candidates, "Fitting reward models", progress):
         untrained = settings.untrained(problem)
         if isinstance(untrained, Bilinear) and untrained.weight.numel() > MAX_BILINEAR:
             continue

@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable, Iterator
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from torch import Tensor, nn
 
+from offline_prompts.progress import tracked
 from offline_prompts_learners.modules import randomise
 
 _PATIENCE = 5
@@ -18,8 +17,7 @@ def descend(
 ) -> Iterator[tuple[int, Tensor]]:
     """Takes AdamW steps on `loss()`, yielding each step's number and loss. A `label` shows a progress bar."""
     optimiser = torch.optim.AdamW(module.parameters(), rate, weight_decay=decay, fused=True)
-    numbers = range(1, steps + 1)
-    for step in track(numbers, label, console=Console(stderr=True), transient=True) if label else numbers:
+    for step in tracked(range(1, steps + 1), label or "", bool(label)):
         with torch.enable_grad():
             optimiser.zero_grad()
             value = loss()

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -15,38 +15,12 @@ from offline_prompts_baselines.cli.product import Force, check_new, read_lines
 
 def demo(rows: Annotated[int, Option(help="Logged rows to learn from.")] = 50_000, seed: int = 0) -> None:
     """Collect logs from the movie environment, learn from them, and evaluate online."""
-    import gymnasium as gym
+    from offline_prompts_baselines.demo import run_demo
 
-    import offline_prompts as op
-    from offline_prompts_learners import DSO, AutoLearner, SentenceRegression
-
-    env: Any = gym.make("OfflinePrompts/MovieDesc-v0")
-    logs, auto = op.collect(env, rows, seed=seed), AutoLearner(seed=seed)
     say(f"Learning from {rows} rounds of uniformly chosen prompts...", "")
-    learners: list[Any] = [DSO(seed=seed), SentenceRegression(seed=seed, family="bilinear"), auto]
-    policies = {type(learner).__name__: learner.fit(logs, env.unwrapped.generator) for learner in learners}
-    results = {name: op.evaluate(env, policy, seed=seed) for name, policy in policies.items()}
-    known = results["DSO"]
-    values: dict[str, Any] = {
-        "No prompt": 0.0,
-        "Uniform (the logging policy)": known.uniform,
-        "Best single prompt": known.best_single,
-    }
-    values |= {name: result.value for name, result in results.items()} | {"Optimum": known.optimal}
-    show_table(
-        "Value on fresh users and movies",
-        ["policy", "value"],
-        [(name, f"{value:.3f}") for name, value in values.items()],
-    )
-    say(f"AutoLearner's own report, from the logs alone: {auto.report_}", "")
-    shown: Any = op.collect(env, 5, policies["AutoLearner"], seed + 1)
-    examples = zip(
-        shown.query_text,
-        [shown.prompt_text[a] for a in shown.action],
-        shown.sentence,
-        shown.reward.round(2),
-        strict=True,
-    )
+    values, report, examples = run_demo(rows, seed)
+    show_table("Value on fresh contexts", ["policy", "value"], [(name, f"{v:.3f}") for name, v in values.items()])
+    say(f"AutoLearner's report, from the logs alone: {report}", "")
     show_table("AutoLearner's choices", ["movie", "prompt", "sentence", "reward"], examples)
 
 

@@ -8,9 +8,8 @@ from typing import Any
 
 from filelock import FileLock
 from joblib import Parallel, delayed
-from rich.console import Console
-from rich.progress import track
 
+from offline_prompts.progress import tracked
 from offline_prompts.storage import replacing
 from offline_prompts.text.cache import digest
 
@@ -28,7 +27,7 @@ def sweep(
         waiting = sorted({digest(job): job for job in jobs if digest(job) not in done}.values(), key=_problem)
         groups = [list(group) for _, group in itertools.groupby(waiting, _problem)]
         results = _on_ray(run, groups, ray) if ray else _on_cores(run, groups, workers)
-        for rows in track(results, "Running", len(groups), console=Console(stderr=True), transient=True):
+        for rows in tracked(results, "Running", bool(groups), len(groups)):
             with path.open("a") as file:
                 file.write("".join(json.dumps(row) + "\n" for row in rows))
             done |= {digest(row["job"]): row["result"] for row in rows}

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
-from rich.progress import track
 
 from offline_prompts.checks import distinct_texts
 from offline_prompts.movies import simulator
@@ -18,6 +17,7 @@ from offline_prompts.movies.movielens import read_movielens
 from offline_prompts.movies.ratings import binarise_and_prune, varied_order
 from offline_prompts.movies.recipe import Recipe, default_keywords
 from offline_prompts.movies.world import ENCODER_FOLDER, WORLD_FILE, World
+from offline_prompts.progress import tracked
 from offline_prompts.storage import load_arrays, replacing, save_arrays
 from offline_prompts.text.cache import digest
 from offline_prompts.text.encoder import TextEncoder
@@ -176,7 +176,7 @@ class _Work:
         rank, ranks = self.accelerator.process_index, self.accelerator.num_processes
         size = max(1, min(size, -(-len(items) // ranks)))
         pieces = [items[start : start + size] for start in range(0, len(items), size)]
-        for piece in track(pieces[rank::ranks], label, disable=rank > 0 or not pieces):
+        for piece in tracked(pieces[rank::ranks], label, rank == 0 and bool(pieces)):
             work(piece)
         self.accelerator.wait_for_everyone()
         return [work(piece) for piece in pieces]

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate import Accelerator
-from rich.progress import track
 from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
+from offline_prompts.progress import tracked
 from offline_prompts.storage import load_arrays, save_arrays
 
 
@@ -136,8 +136,8 @@ def train(model: Biases, likes: Likes, epochs: int, accelerator: Accelerator, ch
         done = _restore(model, optimiser, checkpoint)
     wrapped = accelerator.prepare_model(model)
     steps, ranks = -(-likes.n_movies // model.movies_per_step), accelerator.num_processes
-    quiet = not accelerator.is_main_process or done == epochs
-    for epoch in track(range(done, epochs), f"Training {type(model).__name__}", disable=quiet):
+    shown = accelerator.is_main_process and done < epochs
+    for epoch in tracked(range(done, epochs), f"Training {type(model).__name__}", shown):
         for group, rate in zip(optimiser.param_groups, rates, strict=True):
             group["lr"] = rate * (1 - epoch / epochs)
         shares = np.array_split(np.random.default_rng([seed, epoch]).permutation(likes.n_movies), steps * ranks)

@@ -1,6 +1,7 @@
 """From a column of raw attributes to vectors, in the same way for a table and for one request."""
 
 import math
+import sys
 import threading
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from offline_prompts.progress import tracked
 from offline_prompts.tables import cells
 from offline_prompts.tables.columns import as_days, as_numbers, as_text, each_distinct
 from offline_prompts.text.projection import principal_components, project
@@ -17,7 +19,7 @@ from offline_prompts.text.projection import principal_components, project
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 TEXT_DIM, MAX_LEVELS = 20, 100
 _FEW = 20  # Up to this many distinct texts are better told apart as categories.
-_REMEMBERED = 20_000
+_SAMPLE, _REMEMBERED = 2000, 20_000
 
 
 class Encodings:
@@ -40,7 +42,8 @@ class Encodings:
                 found.update(zip(new, self.encoder.encode(new), strict=True))
                 if len(self.known) > _REMEMBERED:
                     self.known.clear()
-                self.known.update(found)
+                if len(new) <= _SAMPLE:  # A whole column would push out the sample behind its PCA.
+                    self.known.update(found)
             return np.stack([found[text] for text in texts])
 
 
@@ -48,7 +51,9 @@ def kind_of(column: pd.Series) -> str:
     """ "number", "date", "category" or "text", by most of a sample of the cells that are present."""
     present = column.dropna()
     texts = [
-        text for text in as_text(present.iloc[:: max(1, len(present) // 2000)]).dropna() if not cells.is_missing(text)
+        text
+        for text in as_text(present.iloc[:: max(1, len(present) // _SAMPLE)]).dropna()
+        if not cells.is_missing(text)
     ]
     if not texts:
         return "category"
@@ -79,7 +84,7 @@ def _yes_no_maybe(texts: list[str]) -> bool:
 class Feature:
     """One column's encoding.
 
-    A number or date is standardised and held within the range seen, with a second entry that flags a gap if the
+    A number or date is standardised and held within the usual range, with a second entry that flags a gap if the
     logs had gaps. A category is one-hot over its commonest `levels`, and any other is all zeros. Text is encoded, and
     reduced by `projection`.
     """
@@ -102,7 +107,7 @@ class Feature:
             feature.levels = counts[counts >= 3].index[:MAX_LEVELS].tolist()
         elif kind == "text":
             distinct = sorted(as_text(column).dropna().unique()) or [""]
-            feature.projection = principal_components(encode(distinct[:: -(-len(distinct) // 2000)]), TEXT_DIM)
+            feature.projection = principal_components(encode(distinct[:: -(-len(distinct) // _SAMPLE)]), TEXT_DIM)
         else:
             values = parsed(column, kind)
             known = values.dropna().to_numpy() if values.notna().any() else np.zeros(1)
@@ -144,7 +149,9 @@ class Feature:
             place = np.array([self._places.get(text and cells.identity(text).casefold(), math.inf) for text in texts])
             return (place[:, None] == np.arange(len(self.levels))).astype(np.float32)
         vectors, present = np.zeros((len(texts), TEXT_DIM), np.float32), [at for at, text in enumerate(texts) if text]
-        for start in range(0, len(present), 4096):
+        for start in tracked(
+            range(0, len(present), 4096), "Encoding text", len(present) > 4096 and sys.stderr.isatty()
+        ):
             part = present[start : start + 4096]
             vectors[part] = project(encode([cells.identity(str(texts[at])) for at in part]), self.projection)
         return vectors

@@ -59,8 +59,7 @@ class CachedLLM(ABC):
                 fresh = {}
                 try:
                     for instruction, sentence in self._complete([text for text in batch if text not in known]):
-                        if sentence:
-                            fresh[instruction] = sentence
+                        fresh[instruction] = sentence
                 finally:
                     cache.put(fresh)
             known |= fresh
@@ -82,4 +81,4 @@ class CachedLLM(ABC):
 
     @abstractmethod
     def _complete(self, instructions: list[str]) -> Iterator[tuple[str, str]]:
-        """Yields (instruction, sentence) in any order."""
+        """Yields (instruction, sentence) in any order, and nothing for an instruction that got no reply."""

@@ -78,7 +78,7 @@ class LocalLLM(CachedLLM):
                 self._rows_that_fit = len(batch) // 2
                 continue
             for instruction, answer in zip(batch, answers, strict=True):
-                yield instruction, answer.strip() and self._joined(answer[: self._stop_at(answer)])
+                yield instruction, self._joined(answer[: self._stop_at(answer)])
             instructions = instructions[len(batch) :]
 
     @cached_property
@@ -87,7 +87,7 @@ class LocalLLM(CachedLLM):
 
     def _joined(self, answer: str) -> str:
         # SentencePiece tokenizers drop the space before an answer's first word.
-        gap = " " if answer[0].isalnum() and not self.tokenizer.decode(self._ids(" a")).startswith(" ") else ""
+        gap = " " if answer[:1].isalnum() and not self.tokenizer.decode(self._ids(" a")).startswith(" ") else ""
         return (self.answer_start + gap + answer).strip()
 
     def _ids(self, text: str) -> list[int]:

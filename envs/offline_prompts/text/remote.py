@@ -45,9 +45,9 @@ class RemoteLLM(CachedLLM):
                 for request in as_completed(requests):
                     if request.cancelled():
                         continue
-                    if request.exception() is None:
+                    if request.exception() is None and request.result():
                         yield requests[request], request.result()
-                    elif failure is None:
+                    elif request.exception() is not None and failure is None:
                         failure = request.exception()
                         for waiting in requests:
                             waiting.cancel()

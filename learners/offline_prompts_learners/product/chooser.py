@@ -57,7 +57,11 @@ class Chooser:
         draws = [self._draw(obs[rows]) for rows in chunks(len(obs), len(self.prompts))]
         action, propensity = (np.concatenate(parts) for parts in zip(*draws, strict=True))
         added = {"prompt": np.array(self.prompts, object)[action], "propensity": propensity.astype(float)}
-        table = table.assign(**{find_column(table, name, required=False) or name: added[name] for name in added})
+        for role, values in added.items():
+            # An older value under the logs' own column name would be read back as this choice.
+            usual = find_column(table, role, required=False) or role
+            own = find_column(table, self.featuriser.names.get(role, role), required=False) or usual
+            table = table.assign(**{usual: values, own: values})
         return table.set_axis(requests.index) if isinstance(requests, pd.DataFrame) else table.reset_index(drop=True)
 
     def probs(self, requests: Source) -> np.ndarray:

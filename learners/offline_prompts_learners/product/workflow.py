@@ -1,6 +1,7 @@
 """Learning, evaluating and choosing. Each takes files or DataFrames, and `columns` as in `Layout`."""
 
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,7 +65,7 @@ def learn(
     _check_free(out, force)
     table = open_logs(logs, Layout(**columns))
     featuriser = Featuriser.fit(table, prompts, encoder)
-    dataset, learner = featuriser.dataset(table), AutoLearner(seed=seed, explore=explore)
+    dataset, learner = featuriser.dataset(table), AutoLearner(seed=seed, explore=explore, progress=sys.stderr.isatty())
     chooser = Chooser(featuriser, learner.fit(dataset))
     result = learner.report_
     notes = table.notes + report.estimate_notes(result.gain, result.explores)
