@@ -139,3 +139,13 @@ def test_confounded_logs_do_not_pass_for_a_gain():
     action = (rng.random(6000) > 1 / (1 + np.exp(-2 * user[:, 0]))).astype(int)
     learner.fit(plain_logs(action, 2 * user[:, 0] + rng.normal(size=6000), None, 2, user))
     assert learner.report_.verdict == "unclear" and learner.report_.explores and learner.report_.propensities_estimated
+
+
+def test_heavy_rows_that_did_not_come_up_still_widen_the_interval():
+    """For half the users, the policy's prompt had a chance of one in 200, and happened never to be logged."""
+    rng = np.random.default_rng(0)
+    user = rng.choice([-1.0, 1.0], (600, 1))
+    logging = Probs(lambda obs: np.where(obs > 0, [0.005, 0.995], [0.995, 0.005]))
+    logs = plain_logs(user[:, 0] > 0, rng.random(600), np.full(600, 0.995), 2, user, logging_policy=logging)
+    gain = compare_policies(always(0, 2), "logging", logs, reward_model=Table([0.8, 0.5]))
+    assert gain.verdict == "unclear" and gain.effective_rows < 15 and gain.upper - gain.lower > 0.3

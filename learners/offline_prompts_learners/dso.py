@@ -56,7 +56,7 @@ class DSO(SentenceLearner):
         sentence = problem.sentence + blur * problem.normal(*problem.sentence.shape)
 
         def log_kernel(rows: Tensor, prompts: Tensor) -> Tensor:
-            distance = squared_distances(problem, sentence, rows, prompts)
+            distance = squared_distances(problem, sentence[rows], rows, prompts)
             return kernel.log_expected(distance, float(stand_in.noise) + blur**2)
 
         def log_sample(rows: Tensor, action: Tensor) -> Tensor:

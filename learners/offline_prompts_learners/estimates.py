@@ -12,7 +12,7 @@ from offline_prompts.checks import one_of
 from offline_prompts.logs import LoggedDataset
 from offline_prompts_learners.blending import Choice, all_candidates, choose
 from offline_prompts_learners.exploration import explores
-from offline_prompts_learners.intervals import Terms, interval, smoothed_bounds
+from offline_prompts_learners.intervals import Rung, Terms, interval, smoothed_bounds
 from offline_prompts_learners.kernels import Kernel, bandwidth_for
 from offline_prompts_learners.policies import EpsilonGreedyPolicy
 from offline_prompts_learners.problem import Problem
@@ -148,12 +148,12 @@ class Evaluator:
         def estimate(name: str, rows_wanted: float) -> Estimate:
             sides = [self._terms(weights, name, rows_wanted) for weights in policies]
             if baseline == "logging":
-                sides.append(Terms("logging", np.zeros_like(reward), np.ones_like(reward), reward))
+                sides.append(Terms("logging", np.zeros_like(reward), Rung(np.ones_like(reward)), reward))
             if name == "lower_bound":
                 bounds = smoothed_bounds(sides, low, high, confidence)
             else:
                 bounds = interval(sides, low, high, confidence, self.logs.user_id)
-            return Estimate(*bounds, sides[0].name, min(side.effective_rows for side in sides), sides[0].unsupported)
+            return Estimate(*bounds, sides[0].name, min(side.rung.rows for side in sides), sides[0].unsupported)
 
         rows_for_value = min(_ROWS_FOR_VALUE, len(reward) / 10)
         if method != "auto":
@@ -171,27 +171,27 @@ class Evaluator:
 
     def _terms(self, weights: Weights, method: str, rows_wanted: float) -> Terms:
         reward, normalised = self.logs.reward, method in ("auto", "snips", "kernel_is", "kernel_dr")
-        weight, unsupported = weights.importance, weights.unsupported(self.explores)
+        rung, unsupported = weights.importance, weights.unsupported(self.explores)
         if method == "auto":
-            method = "dr" if Terms.rows_worth(weight) >= rows_wanted else self._pooling(weights)
+            method = "dr" if rung.rows >= rows_wanted else self._pooling(weights)
         if method in ("kernel_is", "kernel_dr", "ranked_dr"):
-            ladder = (weights.by_rank if method == "ranked_dr" else weights.by_sentence(self.kernels)).T
-            weight = next((rung for rung in ladder if Terms.rows_worth(rung) >= rows_wanted), ladder[-1])
+            ladder = weights.by_rank if method == "ranked_dr" else weights.by_sentence(self.kernels)
+            rung = next((rung for rung in ladder if rung.rows >= rows_wanted), ladder[-1])
         elif method == "cluster":
-            weight = weights.by_cluster(self.cluster)
+            rung = weights.by_cluster(self.cluster)
         if method in ("is", "snips", "kernel_is", "lower_bound"):
-            return Terms(method, np.zeros_like(reward), weight, reward, normalised, unsupported)
+            return Terms(method, np.zeros_like(reward), rung, reward, normalised, unsupported)
         direct = weights.direct(self.model)
         if method == "direct":
-            return Terms(method, direct, np.ones_like(reward), np.zeros_like(reward), False, unsupported)
+            return Terms(method, direct, Rung(np.ones_like(reward)), np.zeros_like(reward), False, unsupported)
         doubt = 0.0
-        if method == "ranked_dr" and weight.any():
+        if method == "ranked_dr" and rung.rows:
             # Rank neighbours vouch only for themselves. What the model adds for the first choice may not be real.
-            doubt = min(0, -np.average(direct - reward + self.residual, weights=weight))
-        elif method == "kernel_dr" and ladder[-1].any():
+            doubt = min(0, -np.average(direct - reward + self.residual, weights=rung.weight))
+        elif method == "kernel_dr" and ladder[-1].rows:
             # Smoothing shrinks the correction. The widest kernel shows which way it points, with little noise.
-            doubt = np.average(self.residual, weights=ladder[-1]) / 2
-        return Terms(method, direct, weight, self.residual, normalised, unsupported, doubt)
+            doubt = np.average(self.residual, weights=ladder[-1].weight) / 2
+        return Terms(method, direct, rung, self.residual, normalised, unsupported, doubt)
 
     def _pooling(self, weights: Weights) -> str:
         """Where too few rows took the policy's own prompts: which other rows may speak for them."""

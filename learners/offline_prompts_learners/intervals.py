@@ -7,29 +7,36 @@ from scipy.special import stdtrit
 
 
 @dataclass(frozen=True)
+class Rung:
+    """One way of weighting the rows. `expected_square` is what the logging policy implies for a weight's square."""
+
+    weight: np.ndarray
+    expected_square: float = 0.0
+
+    @property
+    def rows(self) -> float:
+        """Kish's effective sample size, but at most twice the expected one: the heaviest rows may not have come up."""
+        square = float(self.weight @ self.weight)
+        seen = self.weight.sum() ** 2 / square if square else 0.0
+        return float(min(seen, 2 * len(self.weight) / max(self.expected_square, 1e-9)))
+
+
+@dataclass(frozen=True)
 class Terms:
     """One policy's estimate, row by row. If `normalised`, the weights are scaled to a mean of 1."""
 
     name: str
     direct: np.ndarray
-    weight: np.ndarray
+    rung: Rung
     residual: np.ndarray
     normalised: bool = False
     unsupported: float = 0.0
     doubt: float = 0.0  # How far, and which way, the estimate may be biased. The interval reaches that much further.
 
-    @staticmethod
-    def rows_worth(weight: np.ndarray) -> float:
-        """Kish's effective sample size."""
-        return float(weight.sum() ** 2 / (weight @ weight)) if weight @ weight > 0 else 0.0
-
-    @property
-    def effective_rows(self) -> float:
-        return self.rows_worth(self.weight)
-
     def value_and_influence(self) -> tuple[float, np.ndarray, np.ndarray]:
         """The estimate, each row's centred part in it, and the weights as used."""
-        weight = self.weight / self.weight.mean() if self.normalised and self.weight.any() else self.weight
+        weight = self.rung.weight
+        weight = weight / weight.mean() if self.normalised and weight.any() else weight
         correction = float(np.mean(weight * self.residual))
         influence = self.direct + weight * (self.residual - self.normalised * correction)
         return float(self.direct.mean()) + correction, influence - influence.mean(), weight
@@ -48,8 +55,9 @@ def interval(
         variance, units = max(variance, float(by_user @ by_user)), len(by_user)
     # A few heavy rows can look alike by luck, as when none was clicked, so the residuals' overall spread is a floor.
     spread = sides[0].residual.var() or (sides[0].name != "direct") * (high - low) ** 2 * 2 / n
-    variance = max(variance * units / max(units - 1, 1), spread * float(weight @ weight))
-    rows = min(units, *(side.effective_rows for side in sides))
+    unseen = sum(max(0, n * side.rung.expected_square / 2 - w @ w) for side, w in zip(sides, weights, strict=True))
+    variance = max(variance * units / max(units - 1, 1), spread * float(weight @ weight)) + spread * unseen
+    rows = min(units, *(side.rung.rows for side in sides))
     half = float(stdtrit(rows - 1, (1 + confidence) / 2)) * np.sqrt(variance) / n if rows >= 2 else np.inf
     lower, upper = value - half, value + half
     for sign, side, own in zip((1, -1), sides, values, strict=False):
@@ -69,13 +77,13 @@ def smoothed_bounds(sides: list[Terms], low: float, high: float, confidence: flo
     With rewards u in [0, 1], mean(log(1 + c w u)) / c - log(1 / delta) / (c n) is below the value with probability
     1 - delta. The same for 1 - u bounds it from above.
     """
-    n, span = len(sides[0].weight), (high - low) or 1.0
+    n, span = len(sides[0].residual), (high - low) or 1.0
     smoothing, risk = n**-0.5, (1 - confidence) / (2 * len(sides))
     slack = np.log(1 / risk) / (smoothing * n)
     bounds = []
     for side in sides:
         unit = (side.residual - low) / span
-        gain, loss = (np.log1p(smoothing * side.weight * part).mean() / smoothing for part in (unit, 1 - unit))
+        gain, loss = (np.log1p(smoothing * side.rung.weight * part).mean() / smoothing for part in (unit, 1 - unit))
         lower, upper = max(gain - slack, 0), min(1 - loss + slack, 1)
         bounds.append(low + span * np.array([np.clip(gain, lower, upper), lower, upper]))
     value, lower, upper = bounds[0] if len(sides) == 1 else bounds[0] - bounds[1][[0, 2, 1]]

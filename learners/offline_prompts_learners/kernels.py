@@ -51,10 +51,9 @@ def squared_distances(problem: Problem, sentence: Tensor, rows: Tensor, prompts:
         mean = problem.stand_in.mean(query, prompts)
         return torch.cat([mean, (mean * mean) @ mean.new_ones(mean.shape[-1], 1)], -1)
 
-    own = sentence[rows]
-    return (match(with_one(-2 * own), problem.query[rows], prompts, means) + own.square().sum(1, keepdim=True)).clamp_(
-        min=0
-    )
+    return (
+        match(with_one(-2 * sentence), problem.query[rows], prompts, means) + sentence.square().sum(1, keepdim=True)
+    ).clamp_(min=0)
 
 
 def bandwidth_for(problem: Problem, share: float) -> float:
@@ -63,7 +62,7 @@ def bandwidth_for(problem: Problem, share: float) -> float:
     Being a share, it means the same for every encoder, whatever its scale or number of dimensions.
     """
     rows, prompts = draw_rows(problem.rows, 128, problem.torch_rng), problem.some_prompts()
-    distance, noise = squared_distances(problem, problem.sentence, rows, prompts), float(problem.stand_in.noise)
+    distance, noise = squared_distances(problem, problem.sentence[rows], rows, prompts), float(problem.stand_in.noise)
     low, high = math.log(1e-2), math.log(1e2)
     for _ in range(14):
         middle = (low + high) / 2

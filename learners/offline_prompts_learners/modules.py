@@ -128,6 +128,16 @@ def with_one(values: Tensor) -> Tensor:
     return nn.functional.pad(values, (0, 1), value=1.0)
 
 
+def lookup(table: Tensor, prompts: Tensor) -> Tensor:
+    """table[prompts], several times faster."""
+    return table.index_select(0, prompts.flatten()).view(*prompts.shape, table.shape[1])
+
+
+def by_query(query: Tensor) -> Tensor:
+    """An order of the rows that puts equal queries together, for `match` to share their work."""
+    return query.sum(1).argsort(stable=True)
+
+
 def match(left: Tensor, query: Tensor, prompts: Tensor, right: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """(b, k) dot products of `left` (b, d) with `right(query, prompts)` (b or 1, k, d).
 

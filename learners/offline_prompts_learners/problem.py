@@ -11,7 +11,7 @@ from torch import Tensor
 from offline_prompts.bandit import Generator, chunks
 from offline_prompts.logs import LoggedDataset
 from offline_prompts_learners.cloning import LoggingPolicy
-from offline_prompts_learners.modules import Standardise
+from offline_prompts_learners.modules import Standardise, by_query
 from offline_prompts_learners.policies import MANY_PROMPTS
 from offline_prompts_learners.stand_in import StandIn, ask, fit_stand_in, pairs_to_ask
 
@@ -105,7 +105,7 @@ class Problem:
 
     def in_chunks(self) -> list[Tensor]:
         """All rows, in parts that fit the memory budget, with equal queries together."""
-        order = (self.query @ self.query.new_ones(self.query.shape[1])).argsort(stable=True)
+        order = by_query(self.query)
         return [order[part] for part in chunks(len(order), self.n_prompts)]
 
     @torch.no_grad()

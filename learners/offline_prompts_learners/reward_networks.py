@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from offline_prompts.bandit import chunks
-from offline_prompts_learners.modules import Dense, Standardise, Stored, buffer, match, mlp, with_one
+from offline_prompts_learners.modules import Dense, Standardise, Stored, buffer, by_query, lookup, match, mlp, with_one
 from offline_prompts_learners.policies import MANY_PROMPTS, OverPrompts
 from offline_prompts_learners.stand_in import StandIn
 
@@ -27,7 +27,7 @@ class Features(Stored):
         self, query: Tensor, prompts: Tensor, sentence: Tensor | None = None, jitter: Tensor | None = None
     ) -> Tensor:
         if self.stand_in is None:
-            return self.embedding[prompts]
+            return lookup(self.embedding, prompts)
         if sentence is None:
             sentence = self.stand_in.mean(query, prompts)
             sentence = sentence if jitter is None else sentence + jitter
@@ -35,13 +35,13 @@ class Features(Stored):
             sentence = sentence - self.stand_in.centre(query)
         if not self.embedding.shape[1]:
             return sentence
-        return torch.cat([self.embedding[prompts].expand(len(sentence), -1, -1), sentence], -1)
+        return torch.cat([lookup(self.embedding, prompts).expand(len(sentence), -1, -1), sentence], -1)
 
 
 class FittedModel(OverPrompts):
     """`forward(obs, prompts)` gives (b, k) expected rewards, at each prompt's mean sentence.
 
-    `sentence` (b, 1, dim) replaces that mean, and `jitter` (1, k, dim) is added to it, both in the stand-in's units.
+    `sentence` (b, k, dim) replaces that mean, and `jitter` (1, k, dim) is added to it, both in the stand-in's units.
     """
 
     def predict(self, obs: np.ndarray) -> np.ndarray:
@@ -97,13 +97,14 @@ class Family(FittedModel):
         self, obs: Tensor, prompts: Tensor, sentence: Tensor | None = None, jitter: Tensor | None = None
     ) -> Tensor:
         size = max(32, 2**21 // (prompts.shape[1] * self.width))
-        parts = []
-        for start in range(0, max(1, len(obs)), size):
-            rows = slice(start, start + size)
-            own = prompts if len(prompts) == 1 else prompts[rows]
-            parts.append(self.score(obs[rows], own, None if sentence is None else sentence[rows], jitter))
-        score = torch.cat(parts)
-        return (score.sigmoid() if self.rewards is None else self.rewards.undo(score)) - self.penalty[prompts]
+        if len(obs) <= size:
+            score = self.score(obs, prompts, sentence, jitter)
+        else:
+            score = obs.new_empty(len(obs), prompts.shape[1])
+            for rows in by_query(obs[:, self.user_dim :]).split(size):
+                own = prompts if len(prompts) == 1 else prompts[rows]
+                score[rows] = self.score(obs[rows], own, None if sentence is None else sentence[rows], jitter)
+        return (score.sigmoid() if self.rewards is None else self.rewards.undo(score)) - self.penalty.take(prompts)
 
 
 class Bilinear(Family):
@@ -122,7 +123,7 @@ class Bilinear(Family):
         context, query = with_one(self.inputs(obs)), obs[:, self.user_dim :]
         left = context @ self.weight
         score = match(left[:, :-1], query, prompts, lambda q, a: self.features(q, a, sentence, jitter)) + left[:, -1:]
-        return score + match(context, query, prompts, lambda _, a: self.own[a]) if self.ids else score
+        return score + match(context, query, prompts, lambda _, a: lookup(self.own, a)) if self.ids else score
 
 
 class MLP(Family):
@@ -178,7 +179,7 @@ class Towers(Family):
 
 def _own(table: Tensor, prompts: Tensor) -> Tensor:
     # Scaled down, so that what is particular to a prompt is learned later than what prompts share.
-    return 0.3 * nn.functional.embedding(prompts, table)
+    return 0.3 * lookup(table, prompts)
 
 
 class Blend(FittedModel):
@@ -187,6 +188,8 @@ class Blend(FittedModel):
     def __init__(self, models: list[FittedModel], effect: list[float], level: list[float], reference: Tensor) -> None:
         super().__init__()
         self.models, self.effect, self.level = nn.ModuleList(models), effect, level
+        writers = {(part.stand_in, part.user_dim) for part in models if isinstance(part, Family) and part.stand_in}
+        self.writer = writers.pop() if len(writers) == 1 else None
         self.reference, self.obs_dim, self.n_prompts = (
             buffer(reference),
             models[0].obs_dim,
@@ -196,6 +199,10 @@ class Blend(FittedModel):
     def forward(
         self, obs: Tensor, prompts: Tensor, sentence: Tensor | None = None, jitter: Tensor | None = None
     ) -> Tensor:
+        if len(obs) == 1 and sentence is None and jitter is None and self.writer:
+            # Serving one request: the models share their sentences.
+            stand_in, user_dim = self.writer
+            sentence = stand_in.mean(obs[:, user_dim:], prompts)
         total = obs.new_full((len(obs), prompts.shape[1]), self.level[-1])
         for model, effect, level in zip(self.models, self.effect, self.level, strict=False):
             total.add_(model(obs, prompts, sentence, jitter), alpha=effect)

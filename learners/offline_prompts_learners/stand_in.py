@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from offline_prompts.bandit import Generator, Sentences, chunks
 from offline_prompts_learners.descent import fit_network, hold_out
-from offline_prompts_learners.modules import Dense, Standardise, Stored, buffer, mlp, with_one
+from offline_prompts_learners.modules import Dense, Standardise, Stored, buffer, lookup, mlp, with_one
 
 _RANK = 32
 _MEMORY = 2**23  # Numbers kept about particular (query, prompt) pairs.
@@ -37,12 +37,12 @@ class StandIn(Stored):
     def mean(self, query: Tensor, prompts: Tensor) -> Tensor:
         """(b, k, dim), in the standard units of `outputs`."""
         query = self.inputs(query)
-        base, by_prompt = query @ self.linear, self.offset[prompts]
+        base, by_prompt = query @ self.linear, lookup(self.offset, prompts)
         if self.tower is None:
             mean = base[:, None] + by_prompt
         else:
             shift, weights = self.tower(query).split([self.dim, self.rank], 1)
-            factor = self.factor[prompts]
+            factor = lookup(self.factor, prompts)
             if factor.shape[1] < self.dim:  # The same product, in whichever order is cheaper.
                 mixed = (factor * weights[:, None]) @ self.mixing.T
             else:
@@ -51,12 +51,13 @@ class StandIn(Stored):
         if len(self.queries):
             # Encoders' outputs vary in their last digits from batch to batch, so a query is matched within a margin.
             distance, nearest = torch.cdist(query, self.queries, compute_mode="donot_use_mm_for_euclid_dist").min(1)
-            mean += self.memory[nearest[:, None], prompts] * (distance < 1e-3)[:, None, None]
+            remembered = lookup(self.memory.flatten(0, 1), nearest[:, None] * len(self.offset) + prompts)
+            mean.addcmul_(remembered, (distance < 1e-3).float()[:, None, None])
         return mean
 
     def centre(self, query: Tensor) -> Tensor:
         """(b, 1, dim): the mean over all prompts, which is what the query alone gives."""
-        return self.mean(query, torch.full((1, 1), -1, device=query.device))
+        return self.mean(query, torch.full((1, 1), len(self.offset) - 1, device=query.device))
 
     @torch.no_grad()
     def forward(self, query: np.ndarray, action: np.ndarray, rng: np.random.Generator) -> Sentences:
