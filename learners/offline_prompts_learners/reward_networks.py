@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import silu
 
 from offline_prompts.bandit import chunks
 from offline_prompts_learners.modules import Dense, Standardise, Stored, buffer, by_query, lookup, match, mlp, with_one
@@ -146,7 +147,7 @@ class MLP(Family):
         side = self.layers["prompt"](self.features(obs[:, self.user_dim :], prompts, sentence, jitter))
         side = side + _own(self.own, prompts) if self.ids else side
         state = self.layers["context"](self.inputs(obs))[:, None] + side
-        return self.layers["top"](nn.functional.silu(state, inplace=True))[:, :, 0]
+        return self.layers["top"](silu(state, inplace=True))[:, :, 0]
 
 
 class Towers(Family):
@@ -166,15 +167,18 @@ class Towers(Family):
     def score(
         self, obs: Tensor, prompts: Tensor, sentence: Tensor | None = None, jitter: Tensor | None = None
     ) -> Tensor:
-        split = self.user_dim
+        top: Any = self.layers["top"]
+        split, middle, last = self.user_dim, top[0], top[2]
 
         def tower(query: Tensor, prompts: Tensor) -> Tensor:
             side = self.layers["prompt"](self.features(query, prompts, sentence, jitter))
             side = side + _own(self.own, prompts) if self.ids else side
             standard = (query - self.inputs.mean[split:]) / self.inputs.scale[split:]
-            return self.layers["top"](nn.functional.silu(self.layers["query"](standard)[:, None] + side, inplace=True))
+            return silu(middle(silu(self.layers["query"](standard)[:, None] + side, inplace=True)), inplace=True)
 
-        return match(self.layers["user"](self.inputs(obs)[:, :split]), obs[:, split:], prompts, tower)
+        # The second tower's last layer is linear, so it is applied to the one user and not to every prompt.
+        user = self.layers["user"](self.inputs(obs)[:, :split])
+        return match(user @ last.weight, obs[:, split:], prompts, tower) + user @ last.bias[:, None]
 
 
 def _own(table: Tensor, prompts: Tensor) -> Tensor:

@@ -132,17 +132,17 @@ class Feature:
     def one(self, cell: Any, encode: Encodings) -> np.ndarray:
         try:
             if self.kind in ("number", "date"):
-                return self._numbers(np.array([(cells.number_of if self.kind == "number" else cells.day_of)(cell)]))[0]
+                return self._numbers(cells.number_of(cell) if self.kind == "number" else cells.day_of(cell))
             return self._texts([cells.text_of(cell)], encode)[0]
         except ValueError as error:
             raise ValueError(f"attribute {self.name!r}: {error}") from None
 
-    def _numbers(self, values: np.ndarray) -> np.ndarray:
-        vectors, gap = np.empty((len(values), 1 + self.gaps), np.float32), np.isnan(values)
-        vectors[:, -1] = gap
-        vectors[:, 0] = (np.minimum(np.maximum(values, self.low), self.high) - self.mean) / self.scale
-        vectors[gap, 0] = 0
-        return vectors
+    def _numbers(self, values: np.ndarray | float) -> np.ndarray:
+        """For an array or, quickly, for one number. The last axis is the encoding."""
+        gap = values != values
+        # fmax takes a gap for the lower bound, which the factor then turns to zero.
+        standard = (np.fmin(np.fmax(values, self.low), self.high) - self.mean) / self.scale * (1 - gap)
+        return np.array([standard, gap] if self.gaps else [standard], np.float32).T
 
     def _texts(self, texts: list[str | None], encode: Encodings) -> np.ndarray:
         if self.projection is None:
