@@ -35,7 +35,7 @@ _TUNED = {
     "synthetic": {"VowpalWabbit": 7, "MABWiser": 0, "Coba": 2},
     "movies": {"VowpalWabbit": 4, "MABWiser": 0, "Coba": 1},
 }
-_SLOW = {("synthetic", "MABWiser"), ("movies", "MABWiser"), ("movies", "Coba")}  # Minutes a run, so one seed.
+_SLOW = ("MABWiser", "Coba")  # Minutes a run, so one seed.
 
 
 def _installed() -> list[str]:
@@ -66,7 +66,7 @@ def _online(options: Options) -> Labelled:
         for name, (method, settings) in agents.items():
             jobs += [
                 ({"panel": env, "method": name}, _job(options, env, seed, method, settings))
-                for seed in options.seed_range(1 if (env, name) in _SLOW else 3)
+                for seed in options.seed_range(1 if name in _SLOW else 3)
             ]
     return jobs
 
