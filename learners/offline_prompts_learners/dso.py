@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,6 +51,9 @@ class DSO(SentenceLearner):
         if not (self.bandwidth is None or self.bandwidth > 0) or not 0 < self.share < 1 or self.embedding_noise < 0:
             raise ValueError("bandwidth must be positive, share in (0, 1), and embedding_noise at least 0")
         stand_in = problem.stand_in
+        if problem.generator is None:
+            # The stand-in puts prompts it knows nothing of at the average sentence. Crowds of them warp the density.
+            problem.pool = np.unique(problem.logs.action)
         unit = float(stand_in.outputs.scale[0])
         self.bandwidth_ = self.bandwidth or unit * bandwidth_for(problem, self.share)
         kernel, blur = Kernel(self.kernel, self.bandwidth_ / unit, stand_in.dim), self.embedding_noise / unit

@@ -47,6 +47,7 @@ class Problem:
         self.reward = self.rewards(self.tensor(logs.reward))
         self.rows = torch.arange(len(logs), device=device)
         self.prompts = torch.arange(self.n_prompts, device=device)[None]
+        self.pool = np.arange(self.n_prompts)
 
     def tensor(self, values: np.ndarray) -> Tensor:
         return torch.tensor(np.ascontiguousarray(values), dtype=torch.float32, device=self.device)
@@ -98,10 +99,12 @@ class Problem:
         return torch.randn(shape, generator=self.torch_rng).to(self.device)
 
     def some_prompts(self, size: int = 1024) -> Tensor:
-        """(1, k): all prompts, or a sample if there are many."""
+        """(1, k): all prompts, or a sample of `pool` if there are many."""
         if self.n_prompts <= MANY_PROMPTS:
             return self.prompts
-        return torch.tensor(np.sort(self.rng.choice(self.n_prompts, size, replace=False)), device=self.device)[None]
+        return torch.tensor(
+            np.sort(self.rng.choice(self.pool, min(size, len(self.pool)), replace=False)), device=self.device
+        )[None]
 
     def in_chunks(self) -> list[Tensor]:
         """All rows, in parts that fit the memory budget, with equal queries together."""
