@@ -87,6 +87,8 @@ def build(
         is_text = value != "null" and (isinstance(defaults[name], str) or name in ("stop", "feature_encoder"))
         changes[name] = value if is_text else json.loads(value.lower())
     world = build_world(out, dataclasses.replace(RECIPES[recipe], **changes), read_lines(prompts))
+    if os.environ.get("RANK", "0") != "0":
+        return
     say(f"Built {out}: {len(world.user)} users, {len(world.titles)} movies, {len(world.prompts)} prompts")
     show_table(
         "The simulator on held-out ratings", ["model", "AUC"], [(name, f"{auc:.3f}") for name, auc in world.auc.items()]
