@@ -55,8 +55,12 @@ def test_an_invalid_action_names_the_agent(action, linear_env):
 
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("belief", ["lookup", "linear", "sentence"])
-def test_every_rule_works_with_every_belief(rule, belief, linear_env):
-    env = linear_env
+def test_every_rule_works_with_every_belief(rule, belief):
+    def users(n, rng):
+        # With no query, reward is exactly bilinear in user and prompt embedding, as the linear belief assumes.
+        return op.Contexts(3 * rng.normal(size=(n, 5)), np.zeros((n, 1)))
+
+    env = synthetic(sentence_map="linear", n_prompts=20, reward_std=0.2, contexts=users)
     if belief == "lookup":
         env = synthetic(
             n_prompts=5, reward_std=0.2, contexts=lambda n, rng: op.Contexts(np.full((n, 1), 9.0), np.ones((n, 1)))
