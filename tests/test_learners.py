@@ -114,7 +114,7 @@ def test_watching_does_not_change_what_is_learned(easy_env, easy_logs):
 def test_dso_beats_the_logging_policy_on_movies():
     env = gym.make("OfflinePrompts/MovieDesc-v0")
     result = op.evaluate(env, DSO().fit(op.collect(env, 15_000), env.generator), 3000)
-    assert result.value > result.best_single + 3 * result.stderr
+    assert result.value > result.uniform + 8 * result.stderr
 
 
 @pytest.mark.parametrize("kind", [DSO, AutoLearner])
