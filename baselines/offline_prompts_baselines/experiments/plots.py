@@ -40,6 +40,8 @@ def lines(
         if even:
             ax.set_xticks(range(len(xs)), [f"{x:g}" for x in xs])
     axes[0].set_ylabel(y)
+    if y == "optimality":
+        axes[0].set_ylim(-0.2, 1.05)
     figure.legend(
         handles.values(),
         handles.keys(),
