@@ -11,6 +11,7 @@ from offline_prompts.bandit import Bandit, Prompts
 from offline_prompts.checks import distinct_texts, one_of
 from offline_prompts.env import PromptEnv, PromptVectorEnv
 from offline_prompts.movies.parts import MovieContexts, MovieGenerator, MovieSimulator
+from offline_prompts.movies.wide import with_sentence_dim
 from offline_prompts.movies.world import BUNDLED, World
 from offline_prompts.text.cached_encoder import CachedEncoder
 from offline_prompts.text.llm import LLM
@@ -23,6 +24,7 @@ def movie_bandit(
     llm: LLM | str | None = None,
     movies: str = "stored",
     reward_std: float = 0.05,
+    sentence_dim: int | None = None,
 ) -> Bandit:
     """Choose the keyword that makes a frozen LLM describe a movie in the way this user likes best.
 
@@ -30,10 +32,13 @@ def movie_bandit(
     `world` is a folder made by `offline-prompts build`, by default the bundled one. `prompts` replaces its keywords,
     and `llm` (a model's name, or anything with `generate`) its LLM. `movies` is "stored", those whose sentences the
     world holds, or "all". Other sentences are generated and scored live, and the optimum is then unknown.
+    `sentence_dim` is the width of the sentences' embeddings, by default the world's own, which is the paper's 20.
     """
     one_of("movies", movies, "stored", "all")
     folder = BUNDLED if world is None else Path(world)
     data = _bundled() if world is None else World.load(folder)
+    if sentence_dim is not None:
+        data = with_sentence_dim(data, folder, sentence_dim)
     texts = data.prompts if prompts is None else distinct_texts("prompts", prompts)
     place = {text: index for index, text in enumerate(data.prompts)}
     column = np.array([place.get(text, -1) for text in texts])
