@@ -7,7 +7,7 @@ import gymnasium
 
 from offline_prompts.bandit import Bandit, Contexts, Generator, Policy, Prompts, Sentences
 from offline_prompts.env import PromptEnv, PromptVectorEnv
-from offline_prompts.logs import LoggedDataset
+from offline_prompts.logs import LoggedDataset, Unrated
 from offline_prompts.rollout import Evaluation, collect, evaluate
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ __all__ = [
     "Prompts",
     "RemoteLLM",
     "Sentences",
+    "Unrated",
     "collect",
     "evaluate",
 ]
@@ -40,7 +41,12 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(_SLOW_IMPORTS[name]), name)
 
 
-for _name, _entry in {"Synthetic": "synthetic.env:SyntheticEnv", "MovieDesc": "movies.env:MovieDescEnv"}.items():
+_ENVS = {
+    "Synthetic": "synthetic.env:SyntheticEnv",
+    "MovieDesc": "movies.env:MovieDescEnv",
+    "Replay": "replay.env:ReplayEnv",
+}
+for _name, _entry in _ENVS.items():
     # The environments check order and actions themselves, so `make` adds no wrapper.
     gymnasium.register(
         f"OfflinePrompts/{_name}-v0",

@@ -72,6 +72,8 @@ class Bandit:
     binary: bool = False
     values: Callable[[Contexts], np.ndarray] | None = None
     sentence_dim: int | None = None
+    embedding_spans: Sequence[tuple[int, int]] = ()  # As in `LoggedDataset`.
+    held_out: Contexts | None = None  # If given, policies are evaluated on these, and not on fresh draws.
 
     def __post_init__(self) -> None:
         if not self.reward_std >= 0:

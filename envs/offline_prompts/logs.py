@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,14 @@ _MAX_ROUNDING = 1e-4  # Features become float32 only if that moves them by less 
 _SAMPLE_ROWS = 4096  # Enough to judge that by.
 
 
+class Unrated(NamedTuple):
+    """Rows that have no reward. They still show what each prompt writes."""
+
+    query: np.ndarray  # (m, query_dim)
+    action: np.ndarray  # (m,)
+    sentence_embedding: np.ndarray  # (m, sentence_dim)
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class LoggedDataset:
     """One row per round. `action` indexes `prompt_embedding`, whose length is the number of prompts.
@@ -33,6 +41,7 @@ class LoggedDataset:
     is optional. `expected_reward` comes from a simulator, for analysis: no learner reads it.
     `time` is numbers or datetimes, and is never a feature. `allowed` is (rows, prompts) of bool: what could be served.
     A row counts `weight` times, as when it stands for others that were not logged.
+    `embedding_spans` has the (start, stop) of any columns of `obs` that make one vector, whose scales thus compare.
     Features are kept as float32, unless that would blur them, as it would a count of seconds since 1970.
     """
 
@@ -54,6 +63,7 @@ class LoggedDataset:
     time: np.ndarray | None = None
     allowed: np.ndarray | None = None
     weight: np.ndarray | None = None
+    embedding_spans: Sequence[tuple[int, int]] = ()
 
     def __post_init__(self) -> None:
         for name in ("action", "reward", "user", "query", "prompt_embedding"):
@@ -78,6 +88,11 @@ class LoggedDataset:
             if self.allowed.shape[1] != self.n_prompts:
                 raise ValueError(f"allowed has {self.allowed.shape[1]} prompts, not {self.n_prompts}")
             require("action", self.action, self.allowed[np.arange(len(self)), self.action], "allowed in that row")
+        spans = sorted((int(start), int(stop)) for start, stop in self.embedding_spans)
+        edges = [0, *(edge for span in spans for edge in span), self.user.shape[1] + self.query.shape[1]]
+        if edges != sorted(edges) or any(start == stop for start, stop in spans):
+            raise ValueError(f"embedding_spans must be separate runs of the {edges[-1]} features, not {spans}")
+        object.__setattr__(self, "embedding_spans", spans)
         if self.prompt_text is not None:
             object.__setattr__(self, "prompt_text", [str(text) for text in self.prompt_text])
             if len(self.prompt_text) != self.n_prompts:
@@ -162,6 +177,7 @@ class LoggedDataset:
             "prompt_embedding": base64.b64encode(self.prompt_embedding.astype(dtype).tobytes()).decode(),
             "prompt_text": self.prompt_text,
             "reward_std": None if self.reward_std is None else float(self.reward_std),
+            "embedding_spans": self.embedding_spans,
         }
         write_columns(path, "logs", columns, details)
 

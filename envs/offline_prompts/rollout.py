@@ -42,16 +42,22 @@ def collect(env: Any, n: int, policy: Policy | None = None, seed: int = 0) -> Lo
         expected_reward=expected,
         prompt_embedding=bandit.prompts.embedding,
         prompt_text=bandit.prompts.text,
-        sentence_embedding=sentences.embedding,
+        sentence_embedding=sentences.embedding if sentences.embedding.shape[1] else None,
         sentence=sentences.text,
         logging_policy=policy,
         reward_std=None if bandit.binary else bandit.reward_std,
+        embedding_spans=bandit.embedding_spans,
     )
 
 
 def evaluate(env: Any, policy: Policy | None, n: int = 10_000, seed: int = 0) -> Evaluation:
-    """The value of `policy` on `n` fresh contexts: exact over prompts where the env allows, else by simulation."""
+    """The value of `policy` on `n` fresh contexts: exact over prompts where the env allows, else by simulation.
+
+    An env that holds contexts out is evaluated on each of those once, whatever `n` is.
+    """
     bandit, contexts, rng = _start(env, policy, n, seed, _EVALUATE)
+    contexts = bandit.held_out or contexts
+    n = len(contexts.user)
     if bandit.values is None:
         value = bandit.respond(contexts, _act(bandit, contexts, policy, rng)[0], rng)[1]
         return Evaluation(float(value.mean()), float(value.std() / np.sqrt(n)))

@@ -1,7 +1,6 @@
 """From a column of raw attributes to vectors, in the same way for a table and for one request."""
 
 import math
-import sys
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
@@ -9,15 +8,17 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from offline_prompts.progress import tracked
 from offline_prompts.tables.columns import each_distinct
 from offline_prompts.tables.readings import SAMPLE, Reading
 from offline_prompts.text.cached_encoder import BATCH, CachedEncoder
-from offline_prompts.text.projection import principal_components, project
+from offline_prompts.text.projection import project
+from offline_prompts.text.space import WIDTH, TextSpace
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-TEXT_DIM = 20
-MAX_LEVELS = 100
+MAX_LEVELS = 100  # That get a column each.
+_MAX_CODES = 100_000
+_FEW_LEVELS = 20  # Up to this many, their own columns tell learners enough.
+_ROWS_PER_ID = 2  # On average. Whole numbers that recur less have nothing to teach as ids.
 _MIN_LEVEL_ROWS = 3  # A rarer level teaches nothing.
 _TAIL = 0.005  # The outermost half percent of numbers are often typing errors, or codes for "unknown",
 _MAX_DISCRETE = 50  # unless there are no more distinct values than this.
@@ -28,8 +29,9 @@ class Feature:
     """One column's `reading`, and the encoding of what is read.
 
     A number or date is standardised and held within the usual range, with a second entry that flags a gap if the
-    logs had gaps. A category is one-hot over its commonest `levels`, and any other is all zeros. Text is encoded, and
-    reduced by `projection`.
+    logs had gaps. A category is one-hot over its commonest `levels`, and any other is all zeros. Many levels, or many
+    whole numbers that recur, also get a last entry with the value's place among the `codes`, counted from 1, or else 0.
+    Text goes through `space`, or before version 3 of the format, through the encoder and `projection`.
     """
 
     name: str
@@ -41,40 +43,63 @@ class Feature:
     high: float = 0.0
     gaps: bool = False
     projection: np.ndarray | None = None
+    space: TextSpace | None = None
+    codes: list[Any] = field(default_factory=list)
 
     @classmethod
-    def fit(cls, column: pd.Series, kind: str, encode: CachedEncoder) -> Self:
+    def fit(
+        cls, column: pd.Series, kind: str, encode: CachedEncoder | None, role: str = "query", width: int = WIDTH
+    ) -> Self:
+        """The last three arguments are for text, as in `TextSpace.fit`."""
         name = str(column.name)
         reading = Reading.fit(column, kind)
         values = reading.column(column)
         if kind == "category":
-            counts = values.value_counts().sort_index().sort_values(ascending=False, kind="stable")
-            return cls(name, reading, levels=counts[counts >= _MIN_LEVEL_ROWS].index[:MAX_LEVELS].tolist())
+            common = _recurring(values)
+            return cls(name, reading, levels=common[:MAX_LEVELS], codes=common if len(common) > _FEW_LEVELS else [])
         if kind == "text":
-            distinct = sorted(values.dropna().unique()) or [""]
+            distinct = sorted(values.dropna().unique()) or ["?"]
             sample = distinct[:: math.ceil(len(distinct) / SAMPLE)]
-            return cls(name, reading, projection=principal_components(encode(sample), TEXT_DIM))
+            return cls(name, reading, space=TextSpace.fit(sample, encode, role, width))
         known = values.dropna().to_numpy() if values.notna().any() else np.zeros(1)
-        tail = _TAIL if len(np.unique(known)) > _MAX_DISCRETE else 0
+        count = len(np.unique(known))
+        may_be_ids = kind == "number" and MAX_LEVELS < count <= len(known) / _ROWS_PER_ID and not (known % 1).any()
+        tail = _TAIL if count > _MAX_DISCRETE else 0
         low, high = np.quantile(known, [tail, 1 - tail]).tolist()
         known = known.clip(low, high)
-        scale = float(known.std()) or 1.0
-        return cls(name, reading, mean=float(known.mean()), scale=scale, low=low, high=high, gaps=bool(values.hasnans))
+        scaling = {"mean": float(known.mean()), "scale": float(known.std()) or 1.0, "low": low, "high": high}
+        return cls(name, reading, gaps=bool(values.hasnans), codes=_recurring(values) if may_be_ids else [], **scaling)
+
+    @property
+    def widths(self) -> list[int]:
+        """Of its parts. Text has two embeddings and then a length, and all else has one part."""
+        if self.space is not None:
+            return self.space.widths
+        if self.projection is not None:
+            return [self.projection.shape[1]]
+        return [(1 + self.gaps if self.reading.is_numeric else len(self.levels)) + bool(self.codes)]
 
     def table(self, column: pd.Series, encode: CachedEncoder) -> np.ndarray:
         """(rows, width)"""
         if self.reading.is_numeric:
-            return self._numbers(self.reading.column(column).to_numpy())
+            values = self.reading.column(column).to_numpy()
+            return self._coded(self._numbers(values), values)
         codes, texts = each_distinct(column, self.reading.cell)
-        return self._texts(texts, encode)[codes]
+        return self._coded(self._texts(texts, encode, keep=True), texts)[codes]
 
     def one(self, cell: Any, encode: CachedEncoder) -> np.ndarray:
-        """(width,): the same for one request, without the cost of a table."""
+        """(width,): the same for one request, without the cost of a table. Nothing is written to disk."""
         try:
             value = self.reading.cell(cell)
         except ValueError as error:
             raise ValueError(f"attribute {self.name!r}: {error}") from None
-        return self._numbers(value) if self.reading.is_numeric else self._texts([value], encode)[0]
+        vector = self._numbers(value) if self.reading.is_numeric else self._texts([value], encode, keep=False)[0]
+        return self._coded(vector[None], [value])[0] if self.codes else vector
+
+    def _coded(self, vectors: np.ndarray, values: Any) -> np.ndarray:
+        if not self.codes:
+            return vectors
+        return np.column_stack([vectors, np.array([self._code_of.get(value, 0) for value in values], np.float32)])
 
     def _numbers(self, values: np.ndarray | float) -> np.ndarray:
         """For an array or, quickly, for one number. The last axis is the encoding."""
@@ -83,18 +108,31 @@ class Feature:
         standard = (np.fmin(np.fmax(values, self.low), self.high) - self.mean) / self.scale * (1 - gap)
         return np.array([standard, gap] if self.gaps else [standard], np.float32).T
 
-    def _texts(self, texts: list[Any], encode: CachedEncoder) -> np.ndarray:
-        if self.projection is None:
+    def _texts(self, texts: list[Any], encode: CachedEncoder, keep: bool) -> np.ndarray:
+        if self.reading.kind == "category":
             place = np.array([self._places.get(text, -1) for text in texts])
             return (place[:, None] == np.arange(len(self.levels))).astype(np.float32)
-        vectors = np.zeros((len(texts), TEXT_DIM), np.float32)
+        vectors = np.zeros((len(texts), sum(self.widths)), np.float32)
         present = [at for at, text in enumerate(texts) if text]
-        shown = len(present) > BATCH and sys.stderr.isatty()
-        for start in tracked(range(0, len(present), BATCH), "Encoding text", shown):
+        for start in range(0, len(present), BATCH):
             part = present[start : start + BATCH]
-            vectors[part] = project(encode(texts[at] for at in part), self.projection)
+            batch = [texts[at] for at in part]
+            if self.space is not None:
+                vectors[part] = self.space(batch, encode, keep)
+            elif self.projection is not None:
+                vectors[part] = project(encode(batch, keep=keep), self.projection)
         return vectors
 
     @cached_property
     def _places(self) -> dict[str, int]:
         return {level: place for place, level in enumerate(self.levels)}
+
+    @cached_property
+    def _code_of(self) -> dict[Any, int]:
+        return {value: code for code, value in enumerate(self.codes, 1)}
+
+
+def _recurring(values: pd.Series) -> list[Any]:
+    """The values with rows enough, commonest first."""
+    counts = values.value_counts().sort_index().sort_values(ascending=False, kind="stable")
+    return counts[counts >= _MIN_LEVEL_ROWS].index[:_MAX_CODES].tolist()

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from offline_prompts.checks import distinct_texts
-from offline_prompts.logs import LoggedDataset
+from offline_prompts.logs import LoggedDataset, Unrated
 from offline_prompts.storage import load_arrays, save_arrays
 from offline_prompts.tables.allowed import PromptIndex
 from offline_prompts.tables.cells import identity
@@ -19,11 +19,13 @@ from offline_prompts.tables.features import DEFAULT_ENCODER, Feature
 from offline_prompts.tables.goal import Goal
 from offline_prompts.tables.log_table import LogTable
 from offline_prompts.tables.readings import Reading
+from offline_prompts.tables.vectors import embed_prompts, embedding_spans, fit_features, vectors
 from offline_prompts.text.cached_encoder import CachedEncoder
+from offline_prompts.text.space import TextSpace
 
 FEATURISER_FILE = "featuriser.safetensors"
-MAX_PROMPTS, MAX_FEATURES = 100_000, 2000
-_FEW_PROMPTS = 16  # So few need no embedding: each has rows enough of its own.
+MAX_PROMPTS = 100_000
+_UNRATED_ROWS = 20_000  # That are read. More would hardly sharpen what a prompt is known to write.
 
 
 @dataclass
@@ -48,25 +50,16 @@ class Featuriser:
 
     @classmethod
     def fit(cls, logs: LogTable, prompts: Sequence[str] | None = None, encoder: str = DEFAULT_ENCODER) -> Self:
-        encode = CachedEncoder(encoder)
+        encode = CachedEncoder(encoder, declared=True)
         listed = logs.prompts if prompts is None else list(prompts)
         distinct_texts("prompts", [identity(text) for text in listed])
         if len(listed) > MAX_PROMPTS:
             raise ValueError(f"there are {len(listed)} distinct prompts, over the limit of {MAX_PROMPTS}")
         _actions(logs.prompt, listed)
-        user, query = (
-            [Feature.fit(logs.table[name], kind, encode) for name, kind in group.items()]
-            for group in (logs.user, logs.query)
-        )
-        if (size := sum(len(feature.one(None, encode)) for feature in user + query)) > MAX_FEATURES:
-            raise ValueError(f"the columns make {size} features, over the limit of {MAX_FEATURES}: name fewer")
+        user, query = fit_features(logs.table, logs.user, logs.query, encode)
         written = logs.optional("sentence")
-        sentence = [] if written is None or written.isna().all() else [Feature.fit(written, "text", encode)]
-        column = pd.Series(listed, name="prompt")
-        ids = column.str.fullmatch(r"\s*\S*\d\S*\s*").mean() > 0.5
-        embedding = np.zeros((len(listed), 0), np.float32)
-        if not ids and len(listed) > _FEW_PROMPTS:
-            embedding = Feature.fit(column, "text", encode).table(column, encode)
+        sentence = [] if written is None or written.isna().all() else [Feature.fit(written, "text", encode, "document")]
+        embedding = embed_prompts(listed, encode)
         featuriser = cls(logs.names, user, query, sentence, listed, embedding, np.empty(0), encode)
         featuriser.seen = featuriser.fingerprints(logs)
         featuriser.goal = logs.goal
@@ -92,7 +85,20 @@ class Featuriser:
             time=None if logs.times is None else logs.times.values,
             allowed=None if allowed is None else PromptIndex(self.prompts).logged_masks(allowed, action),
             weight=logs.weight,
+            embedding_spans=embedding_spans(self.user + self.query),
         )
+
+    def unrated(self, logs: LogTable) -> Unrated | None:
+        """What the prompts wrote in rows that were dropped for having no reward, or in a sample of those."""
+        if not self.sentence or logs.unrated.empty:
+            return None
+        table = logs.unrated
+        action = pd.Index([identity(text) for text in self.prompts]).get_indexer(as_text(table[logs.names["prompt"]]))
+        usable = np.flatnonzero((action >= 0) & as_text(table[logs.names["sentence"]]).notna())
+        rows = np.sort(np.random.default_rng(0).permutation(usable)[:_UNRATED_ROWS])
+        table = table.iloc[rows]
+        sentences = self.sentence[0].table(table[logs.names["sentence"]], self.encode)
+        return Unrated(self._vectors(self.query, table), action[rows], sentences)
 
     def observations(self, table: pd.DataFrame) -> np.ndarray:
         return self._vectors(self.user + self.query, table)
@@ -124,22 +130,22 @@ class Featuriser:
     def save(self, folder: Path) -> None:
         arrays = {"prompt_embedding": self.prompt_embedding, "seen": self.seen}
         details: dict[str, Any] = {"names": self.names, "prompts": self.prompts, "encoder": self.encode.name}
+        details["as_declared"] = self.encode.declared
         details |= {"seen_until": self.seen_until, "goal": self.goal and dataclasses.asdict(self.goal)}
         if self.seen_units is not None:
             arrays["seen_units"] = self.seen_units
         for group in ("user", "query", "sentence"):
-            details[group] = [dataclasses.asdict(feature) for feature in getattr(self, group)]
-            for at, fields in enumerate(details[group]):
-                if (projection := fields.pop("projection")) is not None:
-                    arrays[f"{group}/{at}"] = projection
+            features = enumerate(getattr(self, group))
+            details[group] = [_stored(feature, f"{group}/{at}", arrays) for at, feature in features]
         save_arrays(folder / FEATURISER_FILE, "featuriser", arrays, details)
 
     @classmethod
     def load(cls, folder: Path, encoder: str | None = None) -> Self:
         arrays, details = load_arrays(folder / FEATURISER_FILE, "featuriser")
         for group in ("user", "query", "sentence"):
-            details[group] = [_feature(fields, arrays.get(f"{group}/{at}")) for at, fields in enumerate(details[group])]
-        saved = details.pop("encoder")
+            details[group] = [_feature(fields, f"{group}/{at}", arrays) for at, fields in enumerate(details[group])]
+        encode = CachedEncoder(encoder or details["encoder"], declared=details.pop("as_declared", False))
+        del details["encoder"]
         goal = details.pop("goal", None)
         return cls(
             **details,
@@ -147,18 +153,30 @@ class Featuriser:
             seen=arrays["seen"],
             seen_units=arrays.get("seen_units"),
             goal=goal and Goal(**goal),
-            encode=CachedEncoder(encoder or saved),
+            encode=encode,
         )
 
     def _vectors(self, features: list[Feature], table: pd.DataFrame) -> np.ndarray:
-        parts = [feature.table(table[find_column(table, feature.name)], self.encode) for feature in features]
-        return np.concatenate([np.empty((len(table), 0), np.float32), *parts], axis=1)
+        return vectors(features, table, self.encode)
 
 
-def _feature(fields: dict[str, Any], projection: np.ndarray | None) -> Feature:
+def _stored(feature: Feature, key: str, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    """The feature's fields. Its arrays go into `arrays`, under `key`."""
+    fields = dataclasses.asdict(feature)
+    if (projection := fields.pop("projection")) is not None:
+        arrays[key] = projection
+    if (space := fields.pop("space")) is not None:
+        fields["role"] = space.pop("role")
+        arrays |= {f"{key}/{name}": array for name, array in space.items()}
+    return fields
+
+
+def _feature(fields: dict[str, Any], key: str, arrays: dict[str, np.ndarray]) -> Feature:
     # Version 1 of the format has only a column's kind, and not how it was spelled.
     reading = Reading(**fields.pop("reading")) if "reading" in fields else Reading(fields.pop("kind"))
-    return Feature(**fields, reading=reading, projection=projection)
+    parts = {name.removeprefix(f"{key}/"): array for name, array in arrays.items() if name.startswith(f"{key}/")}
+    space = TextSpace(fields.pop("role"), **parts) if parts else None
+    return Feature(**fields, reading=reading, projection=arrays.get(key), space=space)
 
 
 def _user_hashes(user_id: pd.Series) -> np.ndarray:

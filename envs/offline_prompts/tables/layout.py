@@ -17,6 +17,7 @@ from offline_prompts.tables.goal import Goal, Named
 from offline_prompts.tables.log_table import LogTable
 from offline_prompts.tables.reading import read_table
 from offline_prompts.tables.readings import kind_of
+from offline_prompts.tables.trials import as_rates
 
 Source: TypeAlias = str | Path | pd.DataFrame
 _SINGLE = ("prompt", "reward", "propensity", "sentence", "user_id", "time", "allowed")
@@ -32,6 +33,7 @@ class Layout:
     `user` and `query` take names or patterns, and default to `user_*` and `query` or `query_*`. `user_id` and `time`
     are not features, and `time="none"` looks for no column. `category` and `text` name columns whose kind is not to be
     guessed. `minimise`, `cost` and `guardrail` are as in `Goal.of`, and the rest as in `feedback`.
+    With `trials`, a column of impressions, the reward's column counts the clicks among them.
     """
 
     prompt: str | None = None
@@ -41,6 +43,7 @@ class Layout:
     user_id: str | None = None
     time: str | None = None
     allowed: str | None = None
+    trials: str | None = None
     user: Sequence[str] | None = None
     query: Sequence[str] | None = None
     category: Sequence[str] | None = None
@@ -67,6 +70,11 @@ def open_logs(source: Source | Sequence[Source], layout: Layout, usual: dict[str
         notes.append(note)
     names = _single_columns(table, layout, usual)
     goal = Goal.of(table, names["reward"], layout.minimise, layout.cost, layout.guardrail)
+    if "trials" in names:
+        if goal.guardrails:
+            raise ValueError("`guardrail=` needs a row for each request, so it does not go with `trials=`")
+        counted, rated = settle_missing(table[names["reward"]], layout.missing_feedback)
+        table = as_rates(table.assign(**{names["reward"]: counted})[counted.notna().to_numpy()], names)
     metric, rated = settle_missing(table[names["reward"]], layout.missing_feedback)
     if layout.feedback is None and not rated.all():
         notes.append(f"{(~rated).sum()} of {len(table)} log rows had no feedback{FATES[layout.missing_feedback]}.")
@@ -127,6 +135,9 @@ def _single_columns(table: pd.DataFrame, layout: Layout, usual: dict[str, str]) 
             raise ValueError(f"{error} (name it with `{role}=`)") from None
         if found is not None:
             names[role] = found
+    # Never guessed: without it, a column of that name is no reason to read the reward as a count.
+    if found := find_column(table, layout.trials or usual.get("trials", ""), required=bool(layout.trials)):
+        names["trials"] = found
     return names
 
 

@@ -38,6 +38,10 @@ class LogTable:
     def optional(self, role: str) -> pd.Series | None:
         return self.table[self.names[role]] if role in self.names else None
 
+    def without_sentences(self) -> "LogTable":
+        """For estimates, which then encode none."""
+        return replace(self, names={role: name for role, name in self.names.items() if role != "sentence"})
+
     def parsed(self, name: str, rows: Any = slice(None)) -> pd.Series:
         return Reading((self.user | self.query)[name]).column(self.table[name]).iloc[rows]
 
@@ -67,7 +71,14 @@ class LogTable:
         """Each prompt's `rows`, dropped ones included, and how many were `rated`. The index is as in `as_text`."""
         prompt = pd.concat([as_text(self.prompt), as_text(self.unrated[self.names["prompt"]])])
         rated = np.r_[self.rated, np.zeros(len(self.unrated), bool)]
-        return pd.Series(rated).groupby(prompt.to_numpy()).agg(rows="size", rated="sum")
+        rows = np.ones(len(rated), int) if self.trials is None else self.trials.astype(int)
+        return pd.DataFrame({"rows": rows, "rated": rows * rated}).groupby(prompt.to_numpy()).sum()
+
+    @property
+    def trials(self) -> np.ndarray | None:
+        """(n,): the requests that each row counts, unless each is one."""
+        column = self.optional("trials")
+        return None if column is None or (column == 1).all() else column.to_numpy(float)
 
     @property
     def rates_differ(self) -> bool:
@@ -80,9 +91,9 @@ class LogTable:
 
     @property
     def weight(self) -> np.ndarray | None:
-        """(n,): how many requests each row stands for, if unrated ones were dropped."""
+        """(n,): how many requests each row stands for, if it counts trials, or unrated ones were dropped."""
         if self.unrated.empty:
-            return None
+            return self.trials
         rows, rated = self.counts["rows"], self.counts["rated"]
         overall = rows.sum() / rated.sum()
         if not self.rates_differ:
@@ -113,7 +124,7 @@ class LogTable:
         guarded = replace(
             self,
             table=table,
-            names={role: column for role, column in self.names.items() if role != "sentence"} | {"reward": name},
+            names=self.without_sentences().names | {"reward": name},
             prompt=as_text(table[self.names["prompt"]], verbatim=True),
             reward=as_numbers(table[name]),
             propensity=None if self.propensity is None else as_numbers(table[self.names["propensity"]], required=True),

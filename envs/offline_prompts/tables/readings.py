@@ -10,6 +10,7 @@ from offline_prompts.tables import cells
 from offline_prompts.tables.columns import as_days, as_numbers, as_text, day_first_of, decimal_mark_of, texts_by
 
 SAMPLE = 2000  # Cells that are enough to judge a column by.
+_EXACT_DIGITS = 15  # A longer whole number is an id, and a float would lose its last digits.
 _FEW = 20  # Up to this many distinct texts are better told apart as categories.
 
 
@@ -65,7 +66,7 @@ def kind_of(column: pd.Series) -> str:
     ]
     if not texts:
         return "category"
-    codes = any(text.isdigit() and not cells.looks_numeric(text) for text in texts)
+    codes = any(text.isdigit() and (len(text) > _EXACT_DIGITS or not cells.looks_numeric(text)) for text in texts)
     if np.mean([cells.looks_numeric(text) for text in texts]) > 0.5 and not codes and not _yes_no_maybe(texts):
         return "number"
     if np.mean([bool(cells.DATE.fullmatch(text)) for text in texts]) > 0.5:

@@ -1,13 +1,15 @@
-"""The persistent sentence cache: one SQLite file per (model, settings)."""
+"""The persistent caches of sentences and of vectors: one SQLite file for each model and its settings."""
 
 import hashlib
 import json
 import os
 import sqlite3
-from collections.abc import Iterable, Mapping
-from contextlib import closing
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock
 from platformdirs import user_cache_path
 
@@ -49,4 +51,39 @@ class SentenceCache:
     def _connect(self) -> sqlite3.Connection:
         db = sqlite3.connect(self.path, timeout=600)
         db.execute("CREATE TABLE IF NOT EXISTS sentences (key TEXT PRIMARY KEY, sentence TEXT NOT NULL) WITHOUT ROWID")
+        return db
+
+
+class VectorCache:
+    """Maps texts to their vectors. It holds a hash of each text, and only its owner can read it.
+
+    Where it cannot be used, as on a read-only disk, it warns and remembers nothing.
+    """
+
+    def __init__(self, settings: object) -> None:
+        self.path = cache_folder() / f"vectors-v{VERSION}-{digest(settings)}.sqlite"
+
+    def get(self, texts: Iterable[str]) -> dict[str, np.ndarray]:
+        query = "SELECT vector FROM vectors WHERE key = ?"
+        with self._optional(), closing(self._connect()) as db:
+            return {text: np.frombuffer(row[0], "<f4") for text in texts for row in db.execute(query, (digest(text),))}
+        return {}
+
+    def put(self, vectors: Mapping[str, np.ndarray]) -> None:
+        with self._optional(), closing(self._connect()) as db, db:
+            rows = ((digest(text), vector.astype("<f4").tobytes()) for text, vector in vectors.items())
+            db.executemany("INSERT OR IGNORE INTO vectors VALUES (?, ?)", rows)
+
+    @contextmanager
+    def _optional(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.DatabaseError) as error:
+            warnings.warn(f"encoded texts are not kept, since {self.path} cannot be used: {error}", stacklevel=1)
+
+    def _connect(self) -> sqlite3.Connection:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.touch(0o600)
+        db = sqlite3.connect(self.path, timeout=600)
+        db.execute("CREATE TABLE IF NOT EXISTS vectors (key TEXT PRIMARY KEY, vector BLOB NOT NULL)")
         return db

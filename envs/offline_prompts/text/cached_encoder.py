@@ -1,5 +1,6 @@
-"""A text encoder that remembers recent texts."""
+"""A text encoder that remembers: recent texts in memory, and those of whole tables on disk."""
 
+import sys
 import threading
 from collections.abc import Iterable
 from functools import cached_property
@@ -9,12 +10,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from cachetools import LRUCache
 
+from offline_prompts.progress import tracked
+from offline_prompts.text.cache import VectorCache
 from offline_prompts.text.projection import project
+from offline_prompts.text.sentence_encoder import SentenceEncoder, revision_of
 
 if TYPE_CHECKING:
     from offline_prompts.text.encoder import TextEncoder
 
 BATCH = 4096  # Texts whose unprojected vectors are held at once.
+_TEXTS_TO_SHOW_PROGRESS = 1024
 _MEMORY = 2**26  # Bytes to remember: 40,000 texts at 384 dimensions, or 200,000 short ones at 20.
 _BYTES_PER_ENTRY = 256  # About what an entry costs beside its numbers.
 
@@ -22,38 +27,65 @@ _BYTES_PER_ENTRY = 256  # About what an entry costs beside its numbers.
 class CachedEncoder:
     """Encodes with the model `name`, from the hub or a folder, and then applies any `projection`.
 
+    If `declared`, that is a `SentenceEncoder`. Else it is a `TextEncoder` in `dtype`, which worlds are built with.
     The model loads at the first text that is not remembered. Threads take turns. A copy or a pickle carries neither
     the model nor the memory.
     """
 
-    def __init__(self, name: str, dtype: str = "float32", projection: np.ndarray | None = None) -> None:
+    def __init__(
+        self, name: str, dtype: str = "float32", projection: np.ndarray | None = None, declared: bool = False
+    ) -> None:
         self.name = str(Path(name).resolve()) if Path(name).is_dir() else name
         self.dtype = dtype
         self.projection = projection
+        self.declared = declared
         self._lock = threading.Lock()
-        self._memory: LRUCache[str, np.ndarray] = LRUCache(_MEMORY, lambda vector: vector.nbytes + _BYTES_PER_ENTRY)
+        self._memory: LRUCache[tuple[str, str], np.ndarray] = LRUCache(
+            _MEMORY, lambda vector: vector.nbytes + _BYTES_PER_ENTRY
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.name, self.dtype, self.projection)
+        return type(self), (self.name, self.dtype, self.projection, self.declared)
 
-    def __call__(self, texts: Iterable[str]) -> np.ndarray:
-        """(n, dim)"""
+    def __call__(self, texts: Iterable[str], role: str = "query", keep: bool = False) -> np.ndarray:
+        """(n, dim). With `keep`, vectors are looked for on disk, and new ones are left there for later runs."""
         texts = list(texts)
         with self._lock:
-            found = {text: self._memory[text] for text in texts if text in self._memory}
+            found = {text: self._memory[role, text] for text in texts if (role, text) in self._memory}
             new = [text for text in dict.fromkeys(texts) if text not in found]
             for start in range(0, len(new), BATCH):
                 batch = new[start : start + BATCH]
-                for text, vector in zip(batch, self._encode(batch), strict=True):
-                    found[text] = self._memory[text] = vector.copy()  # A view would keep its whole batch alive.
+                vectors = self._kept(batch, role) if keep else self._encode(batch, role)
+                vectors = vectors if self.projection is None else project(vectors, self.projection)
+                for text, vector in zip(batch, vectors, strict=True):
+                    found[text] = self._memory[role, text] = vector.copy()  # A view would keep its batch alive.
         return np.stack([found[text] for text in texts])
 
-    def _encode(self, texts: list[str]) -> np.ndarray:
-        vectors = self._model.encode(texts)
-        return vectors if self.projection is None else project(vectors, self.projection)
+    def _kept(self, texts: list[str], role: str) -> np.ndarray:
+        cache = VectorCache([self.name, self._revision, role if self.declared else f"mean in {self.dtype}"])
+        found = cache.get(texts)
+        new = sorted((text for text in texts if text not in found), key=len)
+        starts = range(0, len(new), _TEXTS_TO_SHOW_PROGRESS)
+        for start in tracked(starts, "Encoding text", len(starts) > 1 and sys.stderr.isatty()):
+            batch = new[start : start + _TEXTS_TO_SHOW_PROGRESS]
+            encoded = dict(zip(batch, self._encode(batch, role), strict=True))
+            cache.put(encoded)
+            found |= encoded
+        return np.stack([found[text] for text in texts])
+
+    def _encode(self, texts: list[str], role: str) -> np.ndarray:
+        return self._as_declared.encode(texts, role) if self.declared else self._mean_of_states.encode(texts)
 
     @cached_property
-    def _model(self) -> "TextEncoder":
+    def _revision(self) -> str:
+        return revision_of(self.name)
+
+    @cached_property
+    def _as_declared(self) -> SentenceEncoder:
+        return SentenceEncoder(self.name, self._revision)
+
+    @cached_property
+    def _mean_of_states(self) -> "TextEncoder":
         from offline_prompts.text.encoder import TextEncoder  # Slow to import.
 
         return TextEncoder(self.name, self.dtype)

@@ -1,0 +1,1 @@
+"""A table of real rewards, in which every context met every prompt, as an environment."""

@@ -1,0 +1,51 @@
+"""Rows that count impressions and clicks, in place of a row for each request."""
+
+import math
+
+import numpy as np
+import pandas as pd
+
+from offline_prompts.tables.columns import as_numbers, as_text, refuse
+
+_MAX_PIECES = 100_000  # Up to this many trials in all, each becomes a row.
+_MAX_TRIALS = 10**9 - 1  # In one row: the most that NumPy draws a hypergeometric number from.
+_DRAWS_PER_PROMPT = 2
+_MIN_DRAWS = 20
+
+
+def as_rates(table: pd.DataFrame, names: dict[str, str]) -> pd.DataFrame:
+    """The rows that had trials, with the reward as a rate, and cut into pieces from which its noise can be told.
+
+    A row with a sentence of its own stays whole: however many read it, it is one draw of what its prompt writes.
+    """
+    trials = as_numbers(table[names["trials"]], required=True)
+    count = as_numbers(table[names["reward"]], required=True)
+    refuse(table[names["trials"]], (trials % 1 != 0) | ~trials.between(0, _MAX_TRIALS), "{} is not a count under 1e9")
+    problem = f"{{}} is not a count from 0 to the row's {names['trials']!r}"
+    refuse(table[names["reward"]], (count % 1 != 0) | ~count.between(0, trials), problem)
+    if not trials.any():
+        raise ValueError(f"column {names['trials']!r}: no row has any trials")
+    table, trials, count = (part[(trials > 0).to_numpy()] for part in (table, trials, count))
+
+    if "sentence" in names:
+        least = max(_MIN_DRAWS, _DRAWS_PER_PROMPT * as_text(table[names["prompt"]]).nunique())
+        if as_text(table[names["sentence"]]).nunique() >= max(least, len(table) / _DRAWS_PER_PROMPT):
+            return table.assign(**{names["trials"]: trials, names["reward"]: count / trials})
+    row, sizes, counts = _pieces(trials.to_numpy(np.int64), count.to_numpy(np.int64))
+    return table.iloc[row].assign(**{names["trials"]: sizes, names["reward"]: counts / sizes})
+
+
+def _pieces(trials: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each piece's row, trials and successes, as if the requests had come in a random order."""
+    rng = np.random.default_rng(0)
+    size = math.ceil(trials.sum() / _MAX_PIECES)
+    row = np.arange(len(trials))
+    while (large := trials > size).any():
+        half = trials[large] // 2
+        successes = rng.hypergeometric(count[large], (trials - count)[large], half)
+        trials, count = trials.copy(), count.copy()
+        trials[large] -= half
+        count[large] -= successes
+        row, trials, count = np.r_[row, row[large]], np.r_[trials, half], np.r_[count, successes]
+    order = rng.permutation(len(row))
+    return row[order], trials[order], count[order]
