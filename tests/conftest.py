@@ -8,7 +8,7 @@ import torch
 from hypothesis import settings
 
 import offline_prompts as op
-from offline_prompts_learners.models.reward import selection
+from offline_prompts_learners.models.reward import candidates
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -27,7 +27,8 @@ def own_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def bilinear_only(monkeypatch):
     """Model selection without the networks, which take nearly all its time. For tests of what comes around it."""
-    monkeypatch.setattr(selection, "CANDIDATES", [one for one in selection.CANDIDATES if one.family == "bilinear"])
+    monkeypatch.setattr(candidates, "FAMILIES", ["bilinear"])
+    monkeypatch.setattr(candidates, "networks", lambda joint: [])
 
 
 @pytest.fixture(scope="session")

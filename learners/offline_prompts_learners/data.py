@@ -48,6 +48,7 @@ class Data:
     design: Design
     weight: Tensor | None  # (n,): how much of an independent row each counts for in a fit, unless all count fully
     offered: Tensor | None  # (n, n_prompts) of bool: what the logging policy could choose from, unless everything
+    levelled: bool = False  # Whether time's effect has been taken out of the rewards.
 
     @classmethod
     def of(cls, logs: LoggedDataset, device: str | torch.device = "cpu") -> Self:

@@ -18,6 +18,7 @@ from offline_prompts_learners.nn.sampling import assign_folds, seeded
 FEW_PROMPTS = 100  # With more, the strata's levels are taken as known: each rests on far more rows than any prompt.
 CONFIDENCE = 0.95
 _FOLDS = 5
+_CLEARLY = 2.5  # Standard errors.
 _LUCK_DRAWS = 2000
 _MAX_ADJUSTED_FEATURES = 500  # The regression is cubic in them.
 _ROWS_AT_ONCE = 2**14
@@ -80,15 +81,22 @@ class ABTable:
         mean, trust = self._prior
         return mean + trust * np.nan_to_num(self._effect - mean)
 
-    def picking(self, candidates: np.ndarray) -> Picked:
-        """What it means to take the best of the `candidates` by `ranking`.
+    def beaten(self, candidates: np.ndarray) -> np.ndarray:
+        """(candidates,) of bool: those whose own rows clearly did worse than those of the best by `ranking`."""
+        best = candidates[self.ranking()[candidates].argmax()]
+        error = np.sqrt(self._variances[candidates] + self._variances[best])
+        return self._effect[best] - self._effect[candidates] > _CLEARLY * error
 
-        Its rivals are those whose intervals reach its own. Its luck is that of the winners of simulated reruns.
+    def picking(self, candidates: np.ndarray, best: int) -> Picked:
+        """What it means to take `best` of the `candidates`, with these rows in view.
+
+        Its rivals are those whose intervals reach its own. Its luck is at most that of `ranking`'s own winners in
+        simulated reruns.
         """
         _, trust = self._prior
         ranking = self.ranking()[candidates]
         lower, upper = self._bounds
-        rivals = max(1, int(np.count_nonzero(~(upper[candidates] < lower[candidates[ranking.argmax()]]))))
+        rivals = max(1, int(np.count_nonzero(~(upper[candidates] < lower[best]))))
         noise = np.random.default_rng(0).normal(size=(_LUCK_DRAWS, len(candidates)))
         spread = np.where(trust > 0, self._variances, 0)[candidates] ** 0.5 * trust[candidates]
         winners = (ranking + spread * noise).argmax(1)

@@ -119,8 +119,11 @@ ESTIMATORS: dict[str, Estimator] = {
 
 
 def _with_model(terms: Terms, policy: TargetPolicy, data: Data, predictions: Predictions) -> Terms:
+    """Residuals are from q(x_i, a_i). From the logged sentence, they would miss the sentence model's own errors."""
     direct = data.in_reward_units(policy.expectation(predictions))
-    return replace(terms, direct=direct, residual=data.logs.reward - data.in_reward_units(predictions.logged()))
+    return replace(
+        terms, direct=direct, residual=data.logs.reward - data.in_reward_units(predictions.at_logged_prompts())
+    )
 
 
 def _up_to(rows: float, pooled: list[Terms], data: Data) -> list[Terms]:

@@ -1,6 +1,6 @@
 """The models that estimators share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ from offline_prompts_learners.models.reward import FittedModel, RewardModel, fit
 from offline_prompts_learners.models.reward.base import ExternalModel
 from offline_prompts_learners.models.reward.predictions import Predictions
 from offline_prompts_learners.models.reward.selection import Selection, select_models
-from offline_prompts_learners.models.sentences import SentenceModel, fit_sentences
+from offline_prompts_learners.models.sentences import SentenceFit, SentenceModel
 from offline_prompts_learners.nn.sampling import independent
 from offline_prompts_learners.weights import ClusterWeights, ImportanceWeights
 from offline_prompts_learners.weights.cluster import cluster_prompts
@@ -95,7 +95,11 @@ class Models:
         """A fitted reward model's own, if it has one."""
         given = self._reward_model.models[0] if isinstance(self._reward_model, Predictions) else self._reward_model
         own = given.sentence_model if isinstance(given, FittedModel) else None
-        return own or fit_sentences(self._data, self.rng("sentences"), self._llm)
+        return own or self._sentence_fit().model
+
+    @_once
+    def _sentence_fit(self) -> SentenceFit:
+        return SentenceFit(self._data, self.rng("sentences"), self._llm, None)
 
     @_once
     def selection(self) -> Selection:
@@ -113,10 +117,12 @@ class Models:
         settings = self._reward_model
         rng = self.rng("reward")
 
-        def fit(rows: Tensor) -> FittedModel:
+        def fit(folds: list[Tensor]) -> Sequence[FittedModel]:
+            reads = data.logs.sentence_embedding is not None if settings is None else settings.reads_sentences
+            writers = [self._sentence_fit().from_rows(rows) if reads else None for rows in folds]
             if settings is None:
-                return self.selection().fit(data, rng, self._sentences_if_logged(), rows)
-            return fit_reward(data, rng, settings, self.sentences() if settings.reads_sentences else None, rows)
+                return self.selection().fit(data, rng, writers, folds)
+            return [fit_reward(data, rng, settings, *each) for each in zip(writers, folds, strict=True)]
 
         return Predictions.cross_fitted(data, rng, fit)
 

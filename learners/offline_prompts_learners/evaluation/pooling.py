@@ -104,7 +104,8 @@ def pool_by_sentence(policy: TargetPolicy, data: Data, models: Models) -> list[t
 
 def extrapolate_kernels(plain: Terms, policy: TargetPolicy, data: Data, models: Models) -> list[Terms]:
     """Narrowest first: the doubly robust `plain` with DSO's weights. The score is the reward model's prediction."""
-    predicted = data.logs.reward - plain.residual
+    predicted = data.in_reward_units(models.calibrated_reward().logged())
+    plain = replace(plain, residual=data.logs.reward - predicted)
     reference = models.reference_prompts()
 
     def usual(choices: Choices) -> Tensor:

@@ -67,6 +67,7 @@ class Study:
         if block.any():
             level = two_way.fit(data.logs.reward)[1][two_way.stratum]
             adjusted = data.with_rewards(data.logs.reward - level + np.average(level, weights=data.row_weight))
+            adjusted = replace(adjusted, levelled=True)
         return cls(
             data=replace(adjusted, weight=_fitting_weights(adjusted, logging, propensity)),
             logging=logging,

@@ -10,7 +10,7 @@ import torch
 from offline_prompts.bandit import Generator, Policy
 from offline_prompts.checks import fraction, within
 from offline_prompts.fingerprint import check_prompts
-from offline_prompts.logs import LoggedDataset
+from offline_prompts.logs import LoggedDataset, Unrated
 from offline_prompts.units import assignments, returning
 from offline_prompts_learners.data import Data, to_tensor
 from offline_prompts_learners.evaluation.ab_table import ABTable
@@ -24,7 +24,7 @@ from offline_prompts_learners.methods.report import Report
 from offline_prompts_learners.models.llm import BudgetedLLM
 from offline_prompts_learners.models.reward.predictions import Predictions
 from offline_prompts_learners.models.reward.selection import Selection, select_models
-from offline_prompts_learners.models.sentences import fit_sentences
+from offline_prompts_learners.models.sentences import SentenceFit
 from offline_prompts_learners.nn.sampling import seeded
 from offline_prompts_learners.policies import EpsilonGreedyPolicy
 
@@ -64,14 +64,21 @@ class AutoLearner:
     progress: bool = False
     report_: Report = field(init=False, repr=False)
 
-    def fit(self, logs: LoggedDataset, generator: Generator | None = None) -> EpsilonGreedyPolicy:
-        """Learns a policy from `logs`, and leaves its test in `report_`. `generator` is the frozen LLM."""
-        return self.fit_in_full(logs, generator).chosen.policy
+    def fit(
+        self, logs: LoggedDataset, generator: Generator | None = None, unrated: Unrated | None = None
+    ) -> EpsilonGreedyPolicy:
+        """Learns a policy from `logs`, and leaves its test in `report_`. `generator` is the frozen LLM.
+
+        The sentences of `unrated` rows sharpen what each prompt is known to write.
+        """
+        return self.fit_in_full(logs, generator, unrated).chosen.policy
 
     @torch.no_grad()
-    def fit_in_full(self, logs: LoggedDataset, generator: Generator | None = None) -> Fit:
+    def fit_in_full(
+        self, logs: LoggedDataset, generator: Generator | None = None, unrated: Unrated | None = None
+    ) -> Fit:
         """As `fit`, but gives all that was fitted, with which the policy can be judged on other outcomes."""
-        fit = self._learn(logs, generator)
+        fit = self._learn(logs, generator, unrated)
         best_single = fit.contenders.rival if fit.chosen is fit.contenders.personalised else fit.chosen
         self.report_ = self._report(fit, fit.trial, fit.arm, best_single.without_exploring().arm(logs))
         return fit
@@ -94,7 +101,7 @@ class AutoLearner:
         self.report_ = self._report(fit, trial, *arms)
         return fit.chosen.policy
 
-    def _learn(self, logs: LoggedDataset, generator: Generator | None) -> Fit:
+    def _learn(self, logs: LoggedDataset, generator: Generator | None, unrated: Unrated | None = None) -> Fit:
         fraction("test_fraction", self.test_fraction)
         within("explore", self.explore, 0, 1)
         rng = seeded(self.seed)
@@ -108,15 +115,11 @@ class AutoLearner:
         table = ABTable(study)
 
         llm = BudgetedLLM.of(generator, self.generator_calls, self.seed)
-        sentences = None if logs.sentence_embedding is None else fit_sentences(data, rng, llm)
+        writing = None if logs.sentence_embedding is None else SentenceFit(data, rng, llm, unrated)
+        sentences = writing.model if writing else None
         selection = select_models(data, rng, sentences, progress=self.progress)
-        stand_ins = StandIns.fit(
-            data,
-            rng,
-            folds=int(np.clip(round(1 / self.test_fraction), 2, len(data))),
-            fit=lambda rows: selection.fit(data, rng, sentences, rows),
-            final=selection.refine(data, rng, sentences),
-        )
+        folds = int(np.clip(round(1 / self.test_fraction), 2, len(data)))
+        stand_ins = StandIns.fit(data, rng, folds, selection, writing)
 
         # Sentences vouch for an unlogged prompt only if the LLM wrote them, and nothing else explains reward.
         trusted = sentences if llm is not None and selection.sentences_suffice else None

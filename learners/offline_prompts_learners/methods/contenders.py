@@ -20,11 +20,9 @@ from offline_prompts_learners.methods.cross_fitting import StandIns
 from offline_prompts_learners.models.reward.means import PromptMeans
 from offline_prompts_learners.policies import EpsilonGreedyPolicy
 
-_ROWS_FOR_TABLE = 20  # For each prompt. With fewer, models that share between prompts find the best one more surely,
-_HANDFUL = 16  # unless there are no more prompts than this to share between.
-# In standard errors. Folds share rows, which can widen the statistic's spread by up to the root of 2.
-_TO_LEAVE_THE_TABLE = 2.5
-_TO_TRUST_THE_MODEL = 2.0  # Less, since the best single prompt then rests on the same model.
+_ROWS_FOR_TABLE = 20  # For each prompt. With fewer, an A/B table says too little of any one,
+_HANDFUL = 16  # unless there are no more prompts than this.
+_TO_PERSONALISE = 2.0  # Standard errors.
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,13 +64,13 @@ class Contender:
 
 @dataclass(frozen=True, eq=False)
 class Contenders:
-    """`single` is the one to ship, and `rival` the same idea without the A/B table's look at the tested rows."""
+    """`single` is the one to ship, and `rival` the same idea without a look at the tested rows."""
 
     personalised: Contender
     single: Contender
     rival: Contender
     best_single: int
-    by_table: bool  # Whether the A/B table picked `single`.
+    by_table: bool  # Whether the A/B table judges `single`.
     users_differ: bool  # Whether the best prompt may depend on the context.
 
     @classmethod
@@ -105,11 +103,17 @@ class Contenders:
         rival = Contender(final_single, folded_singles, fold)
 
         by_table = data.n_prompts <= min(FEW_PROMPTS, max(_HANDFUL, len(data) / _ROWS_FOR_TABLE))
-        effect = to_tensor(table.ranking(), data.device).float() if by_table else means[-1]
+        effect = means[-1]
+        if by_table:
+            # No model may overrule a clear result of the test itself.
+            beaten = candidates[to_tensor(table.beaten(candidates.cpu().numpy()), data.device)]
+            effect = effect.index_add(
+                0, beaten, (effect.min() - effect.max() - data.reward_scaler.scale.float()).expand(len(beaten))
+            )
         best = int(candidates[effect[candidates].argmax()])
         single = rival
         if by_table:
-            single = Contender(for_everyone(effect), picked=table.picking(candidates.cpu().numpy()))
-        evidence = stand_ins.interaction(study, rng, means, effect)
-        users_differ = evidence > (_TO_LEAVE_THE_TABLE if by_table else _TO_TRUST_THE_MODEL)
+            single = Contender(for_everyone(effect), picked=table.picking(candidates.cpu().numpy(), best))
+        evidence = stand_ins.interaction(study, rng, means)
+        users_differ = evidence > _TO_PERSONALISE
         return cls(Contender(personalised, folded, fold), single, rival, best, by_table, users_differ)

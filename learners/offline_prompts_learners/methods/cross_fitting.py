@@ -1,6 +1,5 @@
 """Stand-ins for a reward model, each fitted without one fold of the units, and what they show of personalising."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -15,6 +14,8 @@ from offline_prompts_learners.evaluation.noise import Noise
 from offline_prompts_learners.evaluation.study import Study
 from offline_prompts_learners.models.reward.blend import Blend
 from offline_prompts_learners.models.reward.predictions import Predictions
+from offline_prompts_learners.models.reward.selection import Selection
+from offline_prompts_learners.models.sentences import SentenceFit
 from offline_prompts_learners.nn.sampling import assign_folds
 
 _TEST_ROWS = 400_000  # Folds are tested until they hold this many rows.
@@ -31,12 +32,16 @@ class StandIns:
     fold: Tensor  # (n,)
 
     @classmethod
-    def fit(cls, data: Data, rng: torch.Generator, folds: int, fit: Callable[[Tensor], Blend], final: Blend) -> Self:
-        """`fit` makes a model from some of the rows."""
+    def fit(
+        cls, data: Data, rng: torch.Generator, folds: int, selection: Selection, sentences: SentenceFit | None
+    ) -> Self:
         fold, outside = assign_folds(data.rows, folds, rng, data.unit)
         enough = _TEST_ROWS if data.n_prompts <= FEW_PROMPTS else _TEST_ROWS_IF_MANY
         tested = int(np.clip(np.ceil(folds * enough / len(data)), 1, folds))
-        return cls([*map(fit, outside[:tested]), final], fold.clamp(max=tested))
+        writers = [sentences.from_rows(rows) if sentences else None for rows in outside[:tested]]
+        writers.append(sentences.model if sentences else None)
+        models = selection.fit(data, rng, writers, [*outside[:tested], data.rows])
+        return cls(models, fold.clamp(max=tested))
 
     @property
     def tested(self) -> np.ndarray:
@@ -46,10 +51,10 @@ class StandIns:
     def predictions(self, data: Data) -> Predictions:
         return Predictions(data, list(self.models), self.fold)
 
-    def interaction(self, study: Study, rng: torch.Generator, means: list[Tensor], effect: Tensor) -> float:
+    def interaction(self, study: Study, rng: torch.Generator, means: list[Tensor]) -> float:
         """A t statistic: how surely the models' guesses at who likes which prompt predict rewards they did not see.
 
-        `means` has each model's (n_prompts,) mean prediction, and `effect` the best estimate of those. Both are in the
+        `means` has each model's (n_prompts,) mean prediction, in the
         rewards' units. Everything is centred under the logging policy, so that only the draw of the prompt moves it.
         """
         data = study.data
@@ -57,7 +62,7 @@ class StandIns:
         reference = data.sample_prompts(_REFERENCE_PROMPTS, rng)
         predict = self.predictions(data)
         own_means = torch.stack(means) / scale
-        effect = effect / scale
+        effect = own_means[-1]
         tested = data.rows[self.fold < len(self.models) - 1]
         guesses, surprises = [], []
         for part in chunks(len(tested), reference.shape[1]):

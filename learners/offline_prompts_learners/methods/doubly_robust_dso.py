@@ -61,10 +61,12 @@ class DoublyRobustDSO(DSO):
         rng = problem.rng
         if self.family == "auto":
             selection = select_models(data, rng, problem.sentences, sentences_only=True)
-            return Predictions.cross_fitted(data, rng, lambda rows: selection.fit(data, rng, problem.sentences, rows))
+            return Predictions.cross_fitted(
+                data, rng, lambda folds: selection.fit(data, rng, [problem.sentences] * len(folds), folds)
+            )
         settings = RewardModel(self.family, "sentence")
         return Predictions.cross_fitted(
-            data, rng, lambda rows: fit_reward(data, rng, settings, problem.sentences, rows)
+            data, rng, lambda folds: [fit_reward(data, rng, settings, problem.sentences, rows) for rows in folds]
         )
 
     def _signal_share(self, problem: Problem, weights: Credit, q_logged: Tensor) -> float:

@@ -53,6 +53,15 @@ def lookup(table: Tensor, prompts: Tensor) -> Tensor:
     return table.index_select(0, prompts.flatten()).view(*prompts.shape, table.shape[1])
 
 
+def dot_with_table(left: Tensor, table: Tensor, prompts: Tensor) -> Tensor:
+    """(b, k) dot products of `left` (b, d) with the rows of a (n_prompts, d) `table` at `prompts`."""
+    if len(prompts) == 1:
+        return left @ table.index_select(0, prompts[0]).T
+    if prompts.shape[1] * table.shape[1] > len(table):
+        return (left @ table.T).gather(1, prompts)
+    return (lookup(table, prompts) * left[:, None]).sum(2)
+
+
 def order_by_query(query: Tensor) -> Tensor:
     """(n,): an order of the rows that puts equal queries together, for `dot_with_prompts` to share their work."""
     return query.sum(1).argsort(stable=True)

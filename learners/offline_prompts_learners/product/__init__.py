@@ -2,6 +2,7 @@
 
 from offline_prompts.tables.inspection import inspect_logs
 from offline_prompts_learners.product.chooser import Chooser, Chosen
+from offline_prompts_learners.product.drafts import score
 from offline_prompts_learners.product.workflow import Assessment, Learned, choose, evaluate_logs, learn
 
-__all__ = ["Assessment", "Chooser", "Chosen", "Learned", "choose", "evaluate_logs", "inspect_logs", "learn"]
+__all__ = ["Assessment", "Chooser", "Chosen", "Learned", "choose", "evaluate_logs", "inspect_logs", "learn", "score"]

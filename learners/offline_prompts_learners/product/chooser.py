@@ -14,6 +14,7 @@ from offline_prompts.tables.featuriser import Featuriser
 from offline_prompts.tables.layout import Source
 from offline_prompts.tables.reading import read_table
 from offline_prompts_learners.policies import EpsilonGreedyPolicy, load_policy
+from offline_prompts_learners.product.scorer import SCORER_FILE, Scorer
 
 
 class Chosen(NamedTuple):
@@ -30,12 +31,18 @@ class Chooser:
     """
 
     def __init__(
-        self, featuriser: Featuriser, policy: EpsilonGreedyPolicy, explore: float | None = None, seed: int | None = None
+        self,
+        featuriser: Featuriser,
+        policy: EpsilonGreedyPolicy,
+        explore: float | None = None,
+        seed: int | None = None,
+        scorer: Scorer | None = None,
     ) -> None:
         if explore is not None:
             policy = policy.exploring(explore)
         self.featuriser = featuriser
         self.policy = policy
+        self.scorer = scorer
         self.prompts = featuriser.prompts
         self.index = PromptIndex(self.prompts)
         self._seeded = None if seed is None else np.random.default_rng(seed)  # NumPy locks it for each draw.
@@ -46,7 +53,8 @@ class Chooser:
     ) -> Self:
         """`encoder` is where the text encoder is now, if it was a folder that has moved."""
         policy: Any = load_policy(folder)
-        return cls(Featuriser.load(Path(folder), encoder), policy, explore, seed)
+        scorer = Scorer.load(Path(folder)) if (Path(folder) / SCORER_FILE).exists() else None
+        return cls(Featuriser.load(Path(folder), encoder), policy, explore, seed, scorer)
 
     def choose(self, attributes: Mapping[str, Any], allowed: Collection[str] | None = None) -> Chosen:
         """A prompt for one request's raw attributes, keyed as the logs' columns were.

@@ -109,9 +109,10 @@ class Baseline:
             return np.ones(len(table.table), bool)
         featuriser = self.against.featuriser
         readable = {identity(text) for text in table.prompt.unique()} <= set(map(identity, featuriser.prompts))
-        without_text = replace(table, names={role: name for role, name in table.names.items() if role != "sentence"})
         try:
-            familiar = Familiar.of(featuriser, table, featuriser.dataset(without_text) if readable else None)
+            familiar = Familiar.of(
+                featuriser, table, featuriser.dataset(table.without_sentences()) if readable else None
+            )
         except ValueError:
             return np.zeros(len(table.table), bool)
         return ~(familiar.seen | familiar.returning)
@@ -174,7 +175,7 @@ def in_teams_terms(judged: Judged, table: LogTable, guardrails: dict[str, Estima
         prompts = prompts.assign(
             value=flip(prompts["value"]), lower=flip(prompts["upper"]), upper=flip(prompts["lower"])
         )
-    if not (table.rated.all() and table.unrated.empty):
+    if not (table.rated.all() and table.weight is None):
         counts = table.counts.reindex([identity(text) for text in prompts.index], fill_value=0)
         prompts = prompts.assign(rows=counts["rows"].to_numpy(), rated=counts["rated"].to_numpy())
     breached = any(gain.verdict == "worse" for gain in guardrails.values())

@@ -14,9 +14,11 @@ from offline_prompts.checks import within
 from offline_prompts.logs import LoggedDataset
 from offline_prompts.storage import replacing
 from offline_prompts.tables.allowed import PromptIndex
+from offline_prompts.tables.columns import as_text
 from offline_prompts.tables.features import DEFAULT_ENCODER
 from offline_prompts.tables.featuriser import FEATURISER_FILE, Featuriser
 from offline_prompts.tables.layout import Layout, Source, open_logs
+from offline_prompts.tables.log_table import LogTable
 from offline_prompts.units import assignments
 from offline_prompts_learners.data import Data
 from offline_prompts_learners.evaluation.ab_table import ABTable
@@ -26,11 +28,15 @@ from offline_prompts_learners.evaluation.trial import Arm, Trial
 from offline_prompts_learners.methods.auto import MIN_ROWS, AutoLearner
 from offline_prompts_learners.methods.contenders import Contender
 from offline_prompts_learners.methods.report import Report
+from offline_prompts_learners.models.reward import FittedModel
+from offline_prompts_learners.models.reward.predictions import Predictions
 from offline_prompts_learners.policies import POLICY_FILE
 from offline_prompts_learners.product import audiences, report
 from offline_prompts_learners.product.chooser import Chooser
 from offline_prompts_learners.product.comparing import Baseline, Familiar, guardrail_gains, in_teams_terms
 from offline_prompts_learners.product.notes import caveats
+from offline_prompts_learners.product.scorer import SCORER_FILE, Scorer
+from offline_prompts_learners.product.scorer_fit import fit_scorer
 from offline_prompts_learners.product.wording import Wording, quoted
 
 REPORT_FILE = "report.html"
@@ -98,8 +104,8 @@ def learn(
         retired=retiring,
         progress=sys.stderr.isatty(),
     )
-    fit = learner.fit_in_full(dataset)
-    chooser = Chooser(featuriser, fit.chosen.policy)
+    fit = learner.fit_in_full(dataset, unrated=featuriser.unrated(table))
+    chooser = Chooser(featuriser, fit.chosen.policy, scorer=_scorer(table, featuriser, fit.trial.study, seed))
     result = in_teams_terms(
         learner.report_, table, guardrail_gains(table, featuriser, fit.chosen.arm_among, baseline, seed)
     )
@@ -121,9 +127,20 @@ def learn(
         with replacing(out) as new:
             chooser.policy.save(new)
             featuriser.save(new)
+            if chooser.scorer is not None:
+                chooser.scorer.save(new)
             (new / REPORT_FILE).write_text(report.page(result, words, notes, chooser, dataset, fit), "utf-8")
             _check_free(out, force)
     return Learned(chooser, result, notes + words.advice, words.summary)
+
+
+def _scorer(table: LogTable, featuriser: Featuriser, study: Study, seed: int) -> Scorer | None:
+    """Of the metric in its own direction."""
+    written = table.optional("sentence")
+    if written is None or not featuriser.sentence:
+        return None
+    data = study.data.with_rewards(table.metric)
+    return fit_scorer(data, as_text(written), featuriser.encode, seed, study.two_way.stratum)
 
 
 def evaluate_logs(
@@ -140,7 +157,7 @@ def evaluate_logs(
     baseline = Baseline.of(control, against)
     featuriser = chooser.featuriser
     table = open_logs(logs, Layout(**{**_with_goal(featuriser, columns), "user": [], "query": []}), featuriser.names)
-    dataset = featuriser.dataset(table)
+    dataset = featuriser.dataset(table.without_sentences())
     familiar = Familiar.of(featuriser, table, dataset)
     if (~familiar.seen).sum() < MIN_ROWS:
         raise ValueError(
@@ -160,7 +177,10 @@ def evaluate_logs(
         return arm if fair else replace(arm, rows=np.zeros(len(rows), bool))
 
     rival = baseline.arm_in(table.table[kept], dataset, baseline.fair_rows(table)[kept])
-    judged = judge(Trial(ABTable(study), seed), arm_of(dataset), baseline.control_in(dataset), rival)
+    # The policy's own model takes noise out of the estimate, and it has not seen these rows.
+    model = chooser.policy.model
+    trial = Trial(ABTable(study), seed, Predictions.of(study.data, model) if isinstance(model, FittedModel) else None)
+    judged = judge(trial, arm_of(dataset), baseline.control_in(dataset), rival)
     judged = in_teams_terms(judged, table, guardrail_gains(table, featuriser, arm_of, baseline, seed, ~kept))
     words = Wording(judged, table, study, baseline, "the policy")
     return Assessment(
@@ -196,7 +216,7 @@ def choose(
 def _check_free(out: str | Path | None, force: bool) -> None:
     if out is None or not os.path.exists(out):
         return
-    if not os.path.isdir(out) or set(os.listdir(out)) - {POLICY_FILE, FEATURISER_FILE, REPORT_FILE}:
+    if not os.path.isdir(out) or set(os.listdir(out)) - {POLICY_FILE, FEATURISER_FILE, SCORER_FILE, REPORT_FILE}:
         raise ValueError(f"{out} exists and holds more than a policy: choose another folder")
     if os.listdir(out) and not force:
         raise ValueError(f"{out} already holds a policy: pass `force=True` to replace it")

@@ -7,9 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from offline_prompts_learners.models.reward.base import FittedModel
+from offline_prompts_learners.models.reward.factors import Factors
 from offline_prompts_learners.models.reward.families import Family
+from offline_prompts_learners.models.reward.joint import Joint
 from offline_prompts_learners.nn.layers import buffer
 from offline_prompts_learners.saving import stored_as
+
+Member = Family | Joint | Factors
 
 
 @stored_as("Blend")
@@ -20,7 +24,7 @@ class Blend(FittedModel):
     `effect` and `level` hold each model's weight for the two. `level` then ends with a constant.
     """
 
-    def __init__(self, models: Sequence[Family], effect: list[float], level: list[float], reference: Tensor) -> None:
+    def __init__(self, models: Sequence[Member], effect: list[float], level: list[float], reference: Tensor) -> None:
         super().__init__()
         self.models: Any = nn.ModuleList(models)
         self.effect = effect
@@ -29,9 +33,9 @@ class Blend(FittedModel):
         self.obs_dim = models[0].obs_dim
         self.n_prompts = models[0].n_prompts
         self.fingerprint = models[0].fingerprint
-        writers = {model.sentence_model for model in models} - {None}
+        writers = {model.sentence_model for model in models if isinstance(model, Family)} - {None}
         # In a list, so that it is not registered as a module for a second time.
-        self._shared_writer = list(writers) if len(writers) == 1 else []
+        self._shared_writer = list(writers) if len(writers) == 1 and len(models) > 1 else []
         self._user_dim = models[0].user_dim
 
     @property

@@ -1,6 +1,6 @@
 """A reward model's predictions for the logged contexts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -34,14 +34,16 @@ class Predictions:
         return cls(data, [model], torch.zeros_like(data.rows))
 
     @classmethod
-    def cross_fitted(cls, data: Data, rng: torch.Generator, fit: Callable[[Tensor], FittedModel]) -> Self:
-        """Each row from a model that did not see it. `fit` makes a model from some of the rows."""
+    def cross_fitted(
+        cls, data: Data, rng: torch.Generator, fit: Callable[[list[Tensor]], Sequence[FittedModel]]
+    ) -> Self:
+        """Each row from a model that did not see it. `fit` makes a model from each of some sets of rows."""
         fold, outside = assign_folds(data.rows, _FOLDS, rng, data.unit)
-        return cls(data, [fit(rows) for rows in outside], fold)
+        return cls(data, list(fit(outside)), fold)
 
     def calibrated(self) -> Self:
         """Scaled by the slope of reward on prediction, so that a wrong model adds no noise to an estimate."""
-        predicted = self.logged().double()
+        predicted = self.at_logged_prompts().double()
         predicted -= predicted.mean()
         square = float(predicted @ predicted)
         varies = square > len(predicted) * _ROUNDING**2
@@ -66,10 +68,14 @@ class Predictions:
                 values[inside] = model.in_standard_units(output, self.data)
         return values.mul_(self.slope)
 
+    def at_logged_prompts(self) -> Tensor:
+        """(n,): q(x_i, a_i)"""
+        return self(self.data.rows, self.data.action[:, None])[:, 0]
+
     def logged(self) -> Tensor:
         """(n,): q(x_i, s_i) if the models read sentences and the logs have them, and else q(x_i, a_i)."""
         data = self.data
         sentences = self.models[0].sentence_model
         if sentences is None or data.logs.sentence_embedding is None:
-            return self(data.rows, data.action[:, None])[:, 0]
+            return self.at_logged_prompts()
         return self(data.rows, data.action[:, None], sentences.logged(data)[:, None])[:, 0]

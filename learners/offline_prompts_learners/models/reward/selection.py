@@ -1,7 +1,7 @@
 """Model selection, by what matters to a policy: how well a reward model tells prompts apart in the same context."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -9,36 +9,23 @@ from torch import Tensor
 
 from offline_prompts.progress import tracked
 from offline_prompts_learners.data import Data
-from offline_prompts_learners.models.reward.bilinear import MAX_BILINEAR
-from offline_prompts_learners.models.reward.blend import Blend
-from offline_prompts_learners.models.reward.families import Bilinear, Family
-from offline_prompts_learners.models.reward.fit import RewardModel, fit_reward, untrained
+from offline_prompts_learners.models.reward import candidates
+from offline_prompts_learners.models.reward.blend import Blend, Member
+from offline_prompts_learners.models.reward.candidates import Candidate, JointCandidate, Splits, Writers, share_of
+from offline_prompts_learners.models.reward.joint_fit import JointFit
 from offline_prompts_learners.models.reward.stacking import SIGNIFICANT, HeldOut
+from offline_prompts_learners.models.reward.terms import CHANGE, EMBEDDING, MEAN_SENTENCE, SENTENCE
 from offline_prompts_learners.models.sentences import SentenceModel
-from offline_prompts_learners.nn.layers import append_one
 from offline_prompts_learners.nn.sampling import assign_folds, draw_rows, hold_out
 
-CANDIDATES = (
-    RewardModel("bilinear", "sentence"),
-    RewardModel("mlp", "sentence"),
-    RewardModel("towers", "sentence"),
-    RewardModel("bilinear", "prompt"),
-    RewardModel("mlp", "embedding"),
-    RewardModel("towers", "prompt"),
-    RewardModel("towers", "both"),
-)
-
 _REFERENCE_PROMPTS = 24  # A context's level is the mean prediction for this many logged prompts.
-_FEW_PROMPTS = 16  # So few have nothing to gain from a network over their embeddings.
 _FOLDS = 3
 _CROSS_VALIDATED_ROWS = range(2 * _FOLDS, 1600)  # One split of so few would hold out too few to judge by.
 _LARGE_LOGS = 20_000  # From here on, a smaller share is enough to hold out.
 _HELD_OUT_OF_SMALL = 0.25
 _HELD_OUT_OF_LARGE = 0.15
-# In standard errors. Among near equals, the simplest model extrapolates best, and one that needs only sentences
-# shares the most between prompts.
-_PREFER_BILINEAR = 1.0
-_PREFER_SENTENCES = 0.5
+_PREFER_LINEAR = 1.0  # In standard errors. Among near equals, the simplest model extrapolates best.
+_BESIDE_SENTENCES = 0.25  # Sentences suffice if all else about a prompt explains less than this share of what they do.
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,43 +33,30 @@ class Selection:
     """The selected `models`, with their weights as a `Blend` takes them.
 
     `evidence` has each candidate's t statistic for predicting held-out differences between prompts.
+    `sentences_suffice` is whether sentences predict reward, and nothing else about a prompt adds to them.
     """
 
-    models: list[RewardModel]
+    models: list[Candidate]
     effect: list[float]
     level: list[float]
     reference: Tensor  # (1, k)
     evidence: dict[str, float]
     sentences_matter: bool
-    trials: list[Family]  # The models as they were fitted for the selection.
+    sentences_suffice: bool
 
-    @property
-    def sentences_suffice(self) -> bool:
-        """Whether sentences predict reward, and nothing else about a prompt adds to them."""
-        return self.sentences_matter and all(model.view == "sentence" for model in self.models)
-
-    def fit(self, data: Data, rng: torch.Generator, sentences: SentenceModel | None, rows: Tensor) -> Blend:
-        """The blend, fitted afresh on `rows`."""
-        return self._blend([fit_reward(data, rng, settings, sentences, rows) for settings in self.models])
+    @torch.no_grad()
+    def fit(self, data: Data, rng: torch.Generator, sentences: Writers, rows: Sequence[Tensor]) -> list[Blend]:
+        """A blend from each set of `rows`, with the sentence model that is given for it."""
+        members = zip(*(model.fit(data, rng, sentences, rows) for model in self.models), strict=True)
+        return [Blend(models, self.effect, self.level, self.reference.to(data.device)) for models in members]
 
     def refine(self, data: Data, rng: torch.Generator, sentences: SentenceModel | None) -> Blend:
-        """The blend, fitted on all the data that it was selected on. Networks go on from their trials, for speed."""
-        pairs = zip(self.models, self.trials, strict=True)
-        return self._blend([fit_reward(data, rng, settings, sentences, start=trial) for settings, trial in pairs])
-
-    def _blend(self, models: list[Family]) -> Blend:
-        return Blend(models, self.effect, self.level, self.reference.to(models[0].device))
+        """The blend, fitted on all the data that it was selected on."""
+        return self.fit(data, rng, [sentences], [data.rows])[0]
 
     def __str__(self) -> str:
         pairs = zip(self.models, self.effect, strict=True)
         return " + ".join(f"{model} ({weight / sum(self.effect):.0%})" for model, weight in pairs)
-
-
-class _Trial(NamedTuple):
-    settings: RewardModel  # With the number of steps that a network took.
-    model: Family  # From the last split.
-    level: np.ndarray  # (held-out rows,)
-    effect: np.ndarray  # (held-out rows,)
 
 
 @torch.no_grad()
@@ -94,46 +68,44 @@ def select_models(
     sentences_only: bool = False,
     progress: bool = False,
 ) -> Selection:
-    """Fits the candidates that the data allow, or those that see only sentences, and stacks them on held-out rows."""
-    candidates = [model for model in CANDIDATES if sentences is not None or not model.reads_sentences]
-    if sentences_only:
-        candidates = [model for model in candidates if model.view == "sentence"]
-    elif _is_saturated(data):
-        candidates = [model for model in candidates if model.family == "bilinear" or model.reads_sentences]
+    """The joint model and any networks that add to it, or else the families that see only sentences, stacked."""
+    joint = None if sentences_only else JointFit(data, rng, sentences)
+    if joint is None:
+        untried = candidates.sentence_families(data, sentences)
+    else:
+        untried = [JointCandidate(joint), *candidates.networks(joint)]
     reference = data.action[draw_rows(data.rows, _REFERENCE_PROMPTS, rng)][None]
     splits = _splits(data, rng)
-    trials = [
-        _try(data, rng, settings, sentences, splits, reference)
-        for settings in tracked(candidates, "Fitting reward models", progress)
-        if not _too_large(untrained(data, settings, sentences))
-    ]
-    held_rows = torch.cat([rows for _, rows in splits])
-    held_out = HeldOut(
-        reward=_array(data.reward[held_rows]),
-        level=np.stack([trial.level for trial in trials], 1),
-        effect=np.stack([trial.effect for trial in trials], 1),
-        weight=np.ones(len(held_rows)) if data.weight is None else _array(data.weight[held_rows]),
-        unit=None if data.design.unit is None else data.design.unit[held_rows.cpu().numpy()],
-    )
-    chosen = held_out.forward_selection(np.array([_preference(trial.settings) for trial in trials]))
+    trials = [one.tried(data, rng, sentences, splits) for one in tracked(untried, "Fitting reward models", progress)]
+    tried = [candidate for candidate, _ in trials]
+    held_out = _held_out(data, [models for _, models in trials], splits, reference)
+
+    chosen = held_out.forward_selection(_PREFER_LINEAR * np.array([one.is_linear for one in tried]))
     on_effect, on_level, constant = held_out.weights(chosen)
     # From standard units to the reward's own, in which the models' levels each include the mean.
     constant = float(data.reward_scaler.scale) * constant + float(data.reward_scaler.mean) * (1 - on_level.sum())
+    if joint is not None and chosen == [0]:  # The evidence has scaled it better than one split can.
+        on_effect, on_level, constant = np.ones(1), np.ones(1), 0.0
 
-    evidence = dict(zip((trial.settings for trial in trials), held_out.t_statistics([]).tolist(), strict=True))
+    evidence = held_out.t_statistics([])
+    matter = suffice = bool(evidence.max() > SIGNIFICANT)
+    if joint is not None:
+        of_sentences = share_of(joint, (SENTENCE, CHANGE, MEAN_SENTENCE))
+        matter = of_sentences > 0
+        suffice = share_of(joint, (EMBEDDING, "identity")) < _BESIDE_SENTENCES * of_sentences
     return Selection(
-        models=[trials[index].settings for index in chosen],
+        models=[tried[index] for index in chosen],
         effect=on_effect.tolist(),
         level=[*on_level.tolist(), float(constant)],
         reference=reference,
-        evidence={str(settings): value for settings, value in evidence.items()},
-        sentences_matter=any(model.view == "sentence" and value > SIGNIFICANT for model, value in evidence.items()),
-        trials=[trials[index].model for index in chosen],
+        evidence=dict(zip(map(str, tried), evidence.tolist(), strict=True)),
+        sentences_matter=matter,
+        sentences_suffice=suffice,
     )
 
 
-def _splits(data: Data, rng: torch.Generator) -> list[tuple[Tensor, Tensor]]:
-    """(train, held-out) rows: one split, or the folds of cross-validation."""
+def _splits(data: Data, rng: torch.Generator) -> Splits:
+    """One split, or the folds of cross-validation."""
     if len(data) not in _CROSS_VALIDATED_ROWS:
         share = _HELD_OUT_OF_SMALL if len(data) < _LARGE_LOGS else _HELD_OUT_OF_LARGE
         return [hold_out(data.rows, rng, share, data.unit)]
@@ -141,47 +113,25 @@ def _splits(data: Data, rng: torch.Generator) -> list[tuple[Tensor, Tensor]]:
     return [(train, data.rows[fold == index]) for index, train in enumerate(outside)]
 
 
-def _try(
-    data: Data,
-    rng: torch.Generator,
-    settings: RewardModel,
-    sentences: SentenceModel | None,
-    splits: list[tuple[Tensor, Tensor]],
-    reference: Tensor,
-) -> _Trial:
+def _held_out(data: Data, trials: list[Sequence[Member]], splits: Splits, reference: Tensor) -> HeldOut:
     """Sentence models predict from the predicted sentence, not the logged one: that is all a policy will have."""
-    levels = []
-    predictions = []
-    for train, held_out in splits:
-        # Stopping on a few rows flatters a network there, so in cross-validation it sets aside rows of its own.
-        model = fit_reward(data, rng, settings, sentences, train, held_out=held_out if len(splits) == 1 else None)
-        obs = data.obs[held_out]
-        levels.append(model.in_standard_units(model(obs, reference).mean(1), data))
-        predictions.append(model.in_standard_units(model(obs, data.action[held_out, None])[:, 0], data))
-    level = _array(torch.cat(levels))
-    return _Trial(replace(settings, steps=max(model.steps, 1)), model, level, _array(torch.cat(predictions)) - level)
 
+    def predictions(model: Member, rows: Tensor) -> Tensor:
+        """(rows, 2): the level, and the prediction for the logged prompt."""
+        obs = data.obs[rows]
+        both = torch.stack([model(obs, reference).mean(1), model(obs, data.action[rows, None])[:, 0]], 1)
+        return model.in_standard_units(both, data)
 
-def _is_saturated(data: Data) -> bool:
-    """Whether a bilinear model can give each prompt any value in each context, which leaves networks nothing to add."""
-    if data.prompt_features.shape[1] and data.n_prompts > _FEW_PROMPTS:
-        return False
-    if _too_large(untrained(data, RewardModel("bilinear", "prompt"), None)):
-        return False
-    features = append_one(data.obs_scaler(data.obs))
-    width = features.shape[1]
-    if len(features[: 2 * width].unique(dim=0)) > width:
-        return False
-    contexts = features.unique(dim=0)
-    return len(contexts) <= width and int(torch.linalg.matrix_rank(contexts.cpu())) == len(contexts)
-
-
-def _too_large(model: Family) -> bool:
-    return isinstance(model, Bilinear) and model.weight.numel() > MAX_BILINEAR
-
-
-def _preference(settings: RewardModel) -> float:
-    return _PREFER_BILINEAR * (settings.family == "bilinear") + _PREFER_SENTENCES * (settings.view == "sentence")
+    held = [rows for _, rows in splits]
+    level, logged = _array(torch.stack([torch.cat(list(map(predictions, models, held))) for models in trials])).T
+    rows = torch.cat(held)
+    return HeldOut(
+        reward=_array(data.reward[rows]),
+        level=level,
+        effect=logged - level,
+        weight=np.ones(len(rows)) if data.weight is None else _array(data.weight[rows]),
+        unit=None if data.design.unit is None else data.design.unit[rows.cpu().numpy()],
+    )
 
 
 def _array(values: Tensor) -> np.ndarray:

@@ -8,67 +8,143 @@ from torch import Tensor
 
 from offline_prompts.bandit import chunks
 from offline_prompts.fingerprint import check_order
+from offline_prompts.logs import LoggedDataset, Unrated
 from offline_prompts_learners.data import Data, to_tensor
 from offline_prompts_learners.models.llm import BudgetedLLM
-from offline_prompts_learners.models.sentences.additive import fit_additive
+from offline_prompts_learners.models.sentences.additive import Additive, fit_additive
 from offline_prompts_learners.models.sentences.interaction import RANK, fit_interaction
 from offline_prompts_learners.models.sentences.model import HIDDEN, SentenceModel, logged_embeddings
 from offline_prompts_learners.models.sentences.recurring import Recurring, distinct_queries
 from offline_prompts_learners.nn.scaling import Standardise
 
+_ROWS_TO_HIDE_ONE = 50  # For each prompt. Among so many, one row hardly moves its prompt's mean sentence.
+
 
 class _Examples(NamedTuple):
+    """The logged rows come first."""
+
     query: Tensor  # (m, query_dim)
     action: Tensor  # (m,)
     sentence: Tensor  # (m, dim)
 
 
-@torch.no_grad()
-def fit_sentences(data: Data, rng: torch.Generator, llm: BudgetedLLM | None = None) -> SentenceModel:
+def fit_sentences(
+    data: Data, rng: torch.Generator, llm: BudgetedLLM | None = None, unrated: Unrated | None = None
+) -> SentenceModel:
     """Spends the budget of `llm`, unless less covers every pair of a logged query and a prompt."""
-    examples = _examples(data, llm)
-    inputs = Standardise.of(examples.query)
-    outputs = Standardise.of(examples.sentence, jointly=True)
-    query = inputs(examples.query)
-    action = examples.action
-    target = outputs(examples.sentence)
-
-    recurring = Recurring.of(examples.query, action, data.n_prompts, target.shape[1])
-    additive = fit_additive(query, action, target, data.prompt_features)
-    interaction = None
-    if recurring.coverage < 1:  # Else the memory will hold every sentence.
-        interaction = fit_interaction(query, action, additive.residual, data.prompt_features, rng)
-
-    rank = 0 if interaction is None else RANK
-    model = SentenceModel(inputs, outputs, data.n_prompts, rank, len(recurring.first_row)).to(data.device)
-    offset = additive.offset
-    if interaction is not None and model.tower is not None:
-        explained = torch.cat([interaction(query[rows], action[rows]) for rows in chunks(len(action), HIDDEN)])
-        additive = fit_additive(query, action, target - explained, data.prompt_features)
-        own_offset, factor = interaction.offset_and_factor(data.prompts[0])
-        offset = additive.offset + own_offset + interaction.mixing.bias
-        model.factor = _with_mean_over_prompts(factor)
-        model.tower.load_state_dict(interaction.tower.state_dict())
-        model.mixing.copy_(interaction.mixing.weight)
-    model.linear.copy_(additive.linear)
-    model.offset = _with_mean_over_prompts(offset)
-    model.noise = additive.residual.square().mean()
-    if model.remembered:
-        _fill_memory(model, recurring, examples)
-    return model.requires_grad_(False)
+    return SentenceFit(data, rng, llm, unrated).model
 
 
-def _examples(data: Data, llm: BudgetedLLM | None) -> _Examples:
-    logged = _Examples(data.query, data.action, logged_embeddings(data))
+class SentenceFit:
+    """`model` has learned from the logs, from any `unrated` rows, and from what `llm` was asked to write."""
+
+    @torch.no_grad()
+    def __init__(self, data: Data, rng: torch.Generator, llm: BudgetedLLM | None, unrated: Unrated | None) -> None:
+        self._data = data
+        self._examples = examples = _examples(data, llm, unrated)
+        self._inputs = Standardise.of(examples.query)
+        self._outputs = Standardise.of(examples.sentence, jointly=True)
+        self._label = to_tensor(distinct_queries(examples.query.cpu().numpy()).of_row, data.device)
+        self._query = self._inputs(examples.query)
+        self._target = self._outputs(examples.sentence)
+        self._interaction = None
+
+        every_row = torch.arange(len(self._label), device=data.device)
+        additive = self._additive(every_row)
+        # With full coverage, the memory will hold every sentence. Of free text, a network would learn only the topic.
+        is_text = any(start >= data.user_dim for start, _ in data.logs.embedding_spans)
+        if not is_text and self._recurring(every_row).coverage < 1:
+            unexplained = additive.residual - additive.of_query
+            self._interaction = fit_interaction(self._query, examples.action, unexplained, data.prompt_features, rng)
+        if self._interaction is not None:
+            for rows in chunks(len(every_row), HIDDEN):
+                self._target[rows] -= self._interaction(self._query[rows], examples.action[rows])
+            additive = self._additive(every_row)
+        self._additive_of_all = additive
+        self.model = self._model(every_row, additive)
+
+    @torch.no_grad()
+    def from_rows(self, rows: Tensor) -> SentenceModel:
+        """The model as if the logs had only these `rows`, for a policy that is to be judged on the others.
+
+        A model that remembered a row's sentence would favour the logged prompt just when that had done well.
+        """
+        kept = torch.cat([rows, torch.arange(len(self._data), len(self._label), device=rows.device)])
+        if len(self._label) >= _ROWS_TO_HIDE_ONE * self._data.n_prompts:
+            return self._model(kept, self._additive_of_all) if self.model.remembered else self.model
+        return self._model(kept, self._additive(kept))
+
+    def _additive(self, rows: Tensor) -> Additive:
+        action = self._examples.action[rows]
+        return fit_additive(
+            self._query[rows], self._label[rows], action, self._target[rows], self._data.prompt_features
+        )
+
+    def _recurring(self, rows: Tensor) -> Recurring:
+        return Recurring.of(self._label[rows], self._examples.action[rows], self._data.n_prompts, self._target.shape[1])
+
+    def _model(self, rows: Tensor, additive: Additive) -> SentenceModel:
+        data, interaction = self._data, self._interaction
+        recurring = self._recurring(rows)
+        rank = 0 if interaction is None else RANK
+        model = SentenceModel(self._inputs, self._outputs, data.n_prompts, rank, len(recurring.first_row))
+        model.to(data.device)
+        offset = additive.offset
+        if interaction is not None and model.tower is not None:
+            own_offset, factor = interaction.offset_and_factor(data.prompts[0])
+            offset = offset + own_offset + interaction.mixing.bias
+            model.factor = _with_mean_over_prompts(factor)
+            model.tower.load_state_dict(interaction.tower.state_dict())
+            model.mixing.copy_(interaction.mixing.weight)
+        model.linear.copy_(additive.linear)
+        model.offset = _with_mean_over_prompts(offset)
+        model.noise = additive.residual.square().mean()
+        if model.remembered:
+            model.queries = self._query[rows[recurring.first_row]]
+            rows = rows[recurring.rows]
+            residual = self._target[rows] - self._query[rows] @ additive.linear
+            memory, within_cells = recurring.shrunken_means(residual - additive.offset[self._examples.action[rows]])
+            model.memory = _with_mean_over_prompts(memory.view(model.remembered, model.n_prompts, model.dim))
+            model.noise = recurring.coverage * within_cells + (1 - recurring.coverage) * model.noise
+        return model.requires_grad_(False)
+
+
+def _examples(data: Data, llm: BudgetedLLM | None, unrated: Unrated | None) -> _Examples:
+    examples = _Examples(data.query, data.action, logged_embeddings(data))
+    if unrated is not None and len(unrated.action):
+        examples = _joined(examples, _checked(unrated, data))
     if llm is None or not llm.remaining:
-        return logged
+        return examples
     check_order(llm.generator, data.fingerprint)
     query, action = _pairs_to_ask(data.logs.query, data.n_prompts, llm.remaining, llm.rng)
     written = llm.write(query, action)
-    if written.shape[1] != logged.sentence.shape[1]:
-        raise ValueError(f"generator gave {written.shape[1]} dimensions, and the logs have {logged.sentence.shape[1]}")
-    pairs = zip(logged, (query, action, written), strict=True)
-    return _Examples(*(torch.cat([old, to_tensor(new, data.device).to(old.dtype)]) for old, new in pairs))
+    if written.shape[1] != examples.sentence.shape[1]:
+        raise ValueError(
+            f"generator gave {written.shape[1]} dimensions, and the logs have {examples.sentence.shape[1]}"
+        )
+    return _joined(examples, (query, action, written))
+
+
+def _checked(unrated: Unrated, data: Data) -> tuple[np.ndarray, ...]:
+    """As the logs' own fields are."""
+    query, action, sentence = unrated
+    rows = LoggedDataset(
+        user=np.zeros((len(action), 0)),
+        query=query,
+        action=action,
+        reward=np.zeros(len(action)),
+        sentence_embedding=sentence,
+        prompt_embedding=data.logs.prompt_embedding,
+    )
+    sentence = np.asarray(rows.sentence_embedding)
+    if (rows.query.shape[1], sentence.shape[1]) != (data.query.shape[1], logged_embeddings(data).shape[1]):
+        raise ValueError("the unrated rows' queries and sentences must be as wide as those of the logs")
+    return rows.query, rows.action, sentence
+
+
+def _joined(examples: _Examples, more: tuple[np.ndarray, ...]) -> _Examples:
+    pairs = zip(examples, more, strict=True)
+    return _Examples(*(torch.cat([old, to_tensor(new, old.device).to(old.dtype)]) for old, new in pairs))
 
 
 def _pairs_to_ask(
@@ -80,16 +156,6 @@ def _pairs_to_ask(
     action = rng.permutation(n_prompts)[turn % n_prompts]
     start = rng.integers(len(distinct), size=n_prompts)
     return distinct[(start[action] + turn // n_prompts) % len(distinct)], action
-
-
-def _fill_memory(model: SentenceModel, recurring: Recurring, examples: _Examples) -> None:
-    model.queries = model.inputs(examples.query[recurring.first_row])
-    query, action, sentence = (part[recurring.rows] for part in examples)
-    parts = chunks(len(query), max(model.remembered, HIDDEN))
-    predicted = torch.cat([model.mean(query[rows], action[rows, None])[:, 0] for rows in parts])
-    memory, within_cells = recurring.shrunken_means(model.outputs(sentence) - predicted)
-    model.memory = _with_mean_over_prompts(memory.view(model.remembered, model.n_prompts, model.dim))
-    model.noise = recurring.coverage * within_cells + (1 - recurring.coverage) * model.noise
 
 
 def _with_mean_over_prompts(table: Tensor) -> Tensor:

@@ -40,10 +40,11 @@ class Recurring:
     coverage: float  # The chance that a new row like the logged ones falls in a cell that has rows.
 
     @classmethod
-    def of(cls, query: Tensor, action: Tensor, n_prompts: int, dim: int) -> Self:
-        first_row, of_row, count = (
-            torch.as_tensor(part, device=query.device) for part in distinct_queries(query.cpu().numpy())
-        )
+    def of(cls, label: Tensor, action: Tensor, n_prompts: int, dim: int) -> Self:
+        """Rows of one query have the same (n,) `label`."""
+        _, of_row, count = label.unique(return_inverse=True, return_counts=True)
+        every_row = torch.arange(len(label), device=label.device)
+        first_row = torch.zeros_like(count).scatter_reduce_(0, of_row, every_row, "amin", include_self=False)
         least_rows = _FILLED * n_prompts
         if len(count) <= _FEW_QUERIES:
             least_rows = min(least_rows, _FEW_QUERIES_ROWS)
@@ -51,7 +52,7 @@ class Recurring:
         kept = commonest[count[commonest] >= least_rows]
 
         place = torch.full_like(count, -1)
-        place[kept] = torch.arange(len(kept), device=query.device)
+        place[kept] = torch.arange(len(kept), device=label.device)
         rows = torch.where(place[of_row] >= 0)[0]
         cell = place[of_row[rows]] * n_prompts + action[rows]
         cell_rows = cell.bincount(minlength=len(kept) * n_prompts)[:, None]
@@ -64,4 +65,4 @@ class Recurring:
         mean = totals / self.cell_rows.clamp_min(1)
         within, between = variance_components(residual, residual - mean[self.cell], int((self.cell_rows > 0).sum()))
         signal = self.cell_rows.clamp_min(1) * between
-        return mean * signal / (signal + within), within
+        return mean * signal / (signal + within), within.mean()

@@ -1,0 +1,126 @@
+"""The reward models that are tried on some logs: the joint model, and networks where it suggests that they may add."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from offline_prompts_learners.data import Data
+from offline_prompts_learners.models.reward.bilinear import MAX_BILINEAR
+from offline_prompts_learners.models.reward.blend import Member
+from offline_prompts_learners.models.reward.factors import fit_factors
+from offline_prompts_learners.models.reward.families import Bilinear, Family
+from offline_prompts_learners.models.reward.fit import FAMILIES, RewardModel, fit_reward, untrained
+from offline_prompts_learners.models.reward.joint_fit import JointFit
+from offline_prompts_learners.models.reward.levels import find_groupings
+from offline_prompts_learners.models.reward.terms import CHANGE, EMBEDDING, SENTENCE
+from offline_prompts_learners.models.sentences import SentenceModel
+
+Writers = Sequence[SentenceModel | None]
+Splits = list[tuple[Tensor, Tensor]]  # (train, held-out) rows
+
+_PRESENT = 0.05  # A term counts as found if the chance that it is absent is below this.
+_WORTH_BENDING = 0.01  # The share of variance that context by features must explain, before networks are tried on it.
+_ROWS_FOR_NETWORKS = 1600  # On fewer, a held-out split cannot show that one adds anything.
+
+
+class Candidate(Protocol):
+    is_linear: bool
+
+    def fit(self, data: Data, rng: torch.Generator, sentences: Writers, rows: Sequence[Tensor]) -> Sequence[Member]:
+        """A model from each set of `rows`, with the sentence model that is given for it."""
+
+    def tried(
+        self, data: Data, rng: torch.Generator, sentences: SentenceModel | None, splits: Splits
+    ) -> tuple["Candidate", Sequence[Member]]:
+        """A model from each split, after the candidate as it should be fitted from then on."""
+        return self, self.fit(data, rng, [sentences] * len(splits), [train for train, _ in splits])
+
+
+@dataclass(frozen=True, eq=False)
+class JointCandidate(Candidate):
+    tuned: JointFit
+    is_linear = True
+
+    def fit(self, data: Data, rng: torch.Generator, sentences: Writers, rows: Sequence[Tensor]) -> Sequence[Member]:
+        return (self.tuned if self.tuned.data is data else JointFit(data, rng, sentences[-1])).models(rows, sentences)
+
+    def __str__(self) -> str:
+        return "joint linear model"
+
+
+class FactorsCandidate(Candidate):
+    is_linear = False
+
+    def fit(self, data: Data, rng: torch.Generator, sentences: Writers, rows: Sequence[Tensor]) -> Sequence[Member]:
+        groupings = find_groupings(data)
+        return [fit_factors(data, rng, one, groupings, own) for one, own in zip(sentences, rows, strict=True) if one]
+
+    def __str__(self) -> str:
+        return "factors on sentence"
+
+
+@dataclass(frozen=True, eq=False)
+class FamilyCandidate(Candidate):
+    """Once it has been tried, `settings` have the number of steps that a network took to reach `start`."""
+
+    settings: RewardModel
+    start: Family | None = None
+
+    @property
+    def is_linear(self) -> bool:  # type: ignore[override]
+        return self.settings.family == "bilinear"
+
+    def fit(self, data: Data, rng: torch.Generator, sentences: Writers, rows: Sequence[Tensor]) -> Sequence[Member]:
+        """On all the rows, a network goes on from its trial, for speed."""
+        return [
+            fit_reward(data, rng, self.settings, one, own, start=self.start if own is data.rows else None)
+            for one, own in zip(sentences, rows, strict=True)
+        ]
+
+    def tried(
+        self, data: Data, rng: torch.Generator, sentences: SentenceModel | None, splits: Splits
+    ) -> tuple[Candidate, Sequence[Member]]:
+        # Stopping on a few rows flatters a network there, so in cross-validation it sets aside rows of its own.
+        models = [
+            fit_reward(data, rng, self.settings, sentences, train, held_out=held_out if len(splits) == 1 else None)
+            for train, held_out in splits
+        ]
+        return FamilyCandidate(replace(self.settings, steps=max(models[-1].steps, 1)), models[-1]), models
+
+    def __str__(self) -> str:
+        return str(self.settings)
+
+
+def sentence_families(data: Data, sentences: SentenceModel | None) -> list[Candidate]:
+    """Each family, over the sentence alone."""
+    settings = [RewardModel(family, "sentence") for family in FAMILIES]
+    return [FamilyCandidate(one) for one in settings if not _too_large(untrained(data, one, sentences))]
+
+
+def networks(joint: JointFit) -> list[Candidate]:
+    """The joint model bends with the context by itself, but it is linear in a prompt's features."""
+    data = joint.data
+    if len(data) < _ROWS_FOR_NETWORKS:
+        return []
+    if share_of(joint, (SENTENCE, CHANGE), with_context=True) > _WORTH_BENDING:
+        users_recur = any(one.name == "user" for one in joint.groupings)
+        return [FamilyCandidate(RewardModel("mlp", "sentence")), *[FactorsCandidate()] * users_recur]
+    if share_of(joint, [EMBEDDING], with_context=True) > _WORTH_BENDING:
+        return [FamilyCandidate(RewardModel("mlp", "embedding"))]
+    return []
+
+
+def share_of(joint: JointFit, reads: Collection[str], with_context: bool = False) -> float:
+    """Of the rewards' variance, in the terms that were surely found and that read one of those things of a prompt."""
+    return sum(
+        share
+        for term, share in zip(joint.terms, joint.shares, strict=True)
+        if term.reads in reads and term.variance.absent < _PRESENT and (term.context.name or not with_context)
+    )
+
+
+def _too_large(model: Family) -> bool:
+    return isinstance(model, Bilinear) and model.weight.numel() > MAX_BILINEAR
