@@ -1,4 +1,4 @@
-"""Online agents, adapters for other libraries, policy search, and the experiments.
+"""Simple rivals, online agents, adapters for other libraries, policy search, and the experiments.
 
 Names load on first use, so that the command line starts at once.
 """
@@ -23,6 +23,9 @@ _HOMES = {
     "adapters.vw": ["VowpalWabbit"],
     "adapters.mabwiser": ["MABWiser"],
     "adapters.coba": ["Coba"],
+    "offline.simple": ["ABWinner", "ConservativeTowers", "LikeliestPrompt"],
+    "offline.regressions": ["GradientBoosting", "RidgeOnMeanSentence", "RidgePerPrompt"],
+    "offline.vw": ["OfflineVowpalWabbit"],
     "search": ["spsa", "grid_search", "response_surface", "online_objective", "logs_objective"],
 }
 __all__ = [name for names in _HOMES.values() for name in names]

@@ -10,14 +10,20 @@ import pandas as pd
 from offline_prompts.checks import one_of
 from offline_prompts.storage import replacing
 from offline_prompts.text.cache import digest
-from offline_prompts_baselines.experiments import online, paper, quality, verdicts
-from offline_prompts_baselines.experiments.experiment import Options
+from offline_prompts_baselines.experiments import drafts, online, paper, quality, replay, verdicts
+from offline_prompts_baselines.experiments.experiment import Labelled, Options
 from offline_prompts_baselines.experiments.jobs import find, run_job
 from offline_prompts_baselines.experiments.sweep import sweep
-from offline_prompts_baselines.timing import generation, scale, speed
+from offline_prompts_baselines.timing import encoding, generation, scale, speed
 
-EXPERIMENTS = paper.EXPERIMENTS | quality.EXPERIMENTS | verdicts.EXPERIMENTS | online.EXPERIMENTS
-TIMINGS = {"speed": speed.features, "scale": scale.largest, "llm": generation.against_generate}
+EXPERIMENTS = paper.EXPERIMENTS | quality.EXPERIMENTS | replay.EXPERIMENTS | verdicts.EXPERIMENTS | online.EXPERIMENTS
+EXPERIMENTS |= drafts.EXPERIMENTS
+TIMINGS = {
+    "speed": speed.features,
+    "scale": scale.largest,
+    "encoding": encoding.against_sentence_transformers,
+    "llm": generation.against_generate,
+}
 
 
 def bench(
@@ -40,7 +46,8 @@ def bench(
             # Results are kept under a hash of the plug-in's file, so that an edit runs it again.
             fitting = [one for one in plugins if (one in agents) == (name in online.EXPERIMENTS)]
             extra = {one: digest(Path(inspect.getfile(plugins[one])).read_text("utf-8")) for one in fitting}
-            labels, jobs = zip(*EXPERIMENTS[name].jobs(dataclasses.replace(options, extra=extra)), strict=True)
+            labelled = EXPERIMENTS[name].jobs(dataclasses.replace(options, extra=extra))
+            labels, jobs = zip(*_only(labelled, options.only), strict=True)
             results = sweep(run_job, list(jobs), out / "runs.jsonl", workers, ray)
             runs = pd.DataFrame(
                 [a | {"seed": job["seed"]} | b for a, job, b in zip(labels, jobs, results, strict=True)]
@@ -49,3 +56,13 @@ def bench(
         with replacing(out / f"{name}.md") as new:
             new.write_text(table.to_markdown(disable_numparse=True) + "\n", "utf-8")
         yield name, table
+
+
+def _only(jobs: Labelled, methods: Sequence[str]) -> Labelled:
+    """The jobs of those `methods`, or all if none is named. The A/B winner stays, since others refer to it."""
+    known = dict.fromkeys(job["method"] for _, job in jobs if "method" in job)
+    if not methods or not known:
+        return jobs
+    for method in methods:
+        one_of("only", method, *known)
+    return [(labels, job) for labels, job in jobs if job["method"] in (*methods, "ABWinner")]

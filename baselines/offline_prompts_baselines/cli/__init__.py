@@ -16,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (product.inspect, product.learn, product.evaluate, product.choose):
+for command in (product.inspect, product.learn, product.evaluate, product.choose, product.score):
     app.command()(command)
 for tool in (research.demo, research.collect, research.build, research.bench):
     app.command()(tool)

@@ -28,6 +28,7 @@ _COLUMNS = {
     "user_id": "The column that tells which rows are one user's. [default: user_id]",
     "time": "The column that says when, or none. [default: time, timestamp, created_at, start_time or date]",
     "allowed": "The column that lists the prompts each row could have had. [default: allowed]",
+    "trials": "The column of impressions, if each row's reward counts the clicks among them.",
     "feedback": "A second table that holds the rewards.",
     "join_on": "The key shared with the feedback: COLUMN, or LOGS_COLUMN=FEEDBACK_COLUMN.",
     "missing_feedback": "What a row without feedback means: zero or drop.",
@@ -145,17 +146,37 @@ def choose(
     json: Json = False,
 ) -> None:
     """Add a prompt and its propensity to each request."""
-    from offline_prompts.tables.reading import spreadsheet_safe, write_table
     from offline_prompts_learners import product
 
     check_new(out, force)
-    chosen = product.choose(policy, requests, allowed=allowed, explore=explore, seed=seed)
+    _deliver(product.choose(policy, requests, allowed=allowed, explore=explore, seed=seed), out, json)
+
+
+def score(
+    policy: Folder,
+    drafts: Annotated[Path, Argument(help="A table of the sentences that new prompts wrote.")],
+    out: Annotated[Path | None, Option(help="Write this table instead of printing CSV.")] = None,
+    sentence: Annotated[str | None, Option(help="The column of sentences. [default: as in the logs]")] = None,
+    by: Annotated[str | None, Option(help="Rank the values of this column, such as prompt, by their mean.")] = None,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Predict the reward of sentences that no user has seen."""
+    from offline_prompts_learners import product
+
+    check_new(out, force)
+    _deliver(product.score(policy, drafts, sentence=sentence, by=by), out, json)
+
+
+def _deliver(table: Any, out: Path | None, json: bool) -> None:
+    from offline_prompts.tables.reading import spreadsheet_safe, write_table
+
     if out is not None:
-        write_table(chosen, out)
+        write_table(table, out)
     if json:
-        print(chosen.to_json(orient="records", double_precision=15, date_format="iso"))
+        print(table.to_json(orient="records", double_precision=15, date_format="iso"))
     elif out is None:
-        spreadsheet_safe(chosen).to_csv(sys.stdout, index=False)
+        spreadsheet_safe(table).to_csv(sys.stdout, index=False)
 
 
 def check_new(out: Path | None, force: bool) -> None:

@@ -99,9 +99,9 @@ def bench(
     names: Annotated[
         list[str] | None,
         Argument(
-            help="default, figure4, figure5, paper-variant, figure6 (these five if none), quality, no-effect, "
-            "estimates, verdicts, online, online-tuning, warm-start, vw-offline, speed, scale, llm; "
-            "or your own module:Class."
+            help="default, figure4, figure5, paper-variant, figure6 (these five if none), movies, quality, "
+            "no-effect, estimates, verdicts, replay TABLE..., drafts TABLE..., unrated TABLE..., online, "
+            "online-tuning, warm-start, vw-offline, speed, scale, encoding, llm; or your own module:Class."
         ),
     ] = None,
     out: Annotated[Path, Option(help="The folder for results. Finished runs there are kept.")] = Path("results"),
@@ -109,8 +109,12 @@ def bench(
     seeds: Annotated[int | None, Option(min=1, help="Use this many seeds.")] = None,
     table: Annotated[
         list[Path] | None,
-        Option(exists=True, dir_okay=False, help="A table of real rewards, for verdicts; repeatable."),
+        Option(exists=True, dir_okay=False, help="A table of real rewards; repeatable."),
     ] = None,
+    split_by: Annotated[
+        str | None, Option(help="A column whose groups are held out whole, where a table has it.")
+    ] = None,
+    only: Annotated[list[str] | None, Option(help="Run just this method; repeatable.")] = None,
     workers: Annotated[int, Option(help="Processes; -1 is one a core.")] = -1,
     ray: Annotated[str | None, Option(help="Run on the Ray cluster at this address.")] = None,
 ) -> None:
@@ -119,5 +123,9 @@ def bench(
     from offline_prompts_baselines.experiments.experiment import Options
 
     sys.path.append(os.getcwd())
-    for name, result in run(names or [], out, Options(quick, seeds, tables=tuple(table or ())), workers, ray):
+    files = [name for name in names or () if os.path.isfile(name) and Path(name).suffix]
+    options = Options(
+        quick, seeds, tables=(*map(Path, files), *(table or ())), split_by=split_by, only=tuple(only or ())
+    )
+    for name, result in run([name for name in names or () if name not in files], out, options, workers, ray):
         show_table(name, [result.index.name or "", *result.columns], result.itertuples())

@@ -11,19 +11,23 @@ from offline_prompts_baselines.experiments.sweep import Job
 from offline_prompts_baselines.summary import mean_and_margin
 
 Labelled = list[tuple[dict[str, Any], Job]]
+_TRAINED_IN_STEPS = ("OnlinePG", "DSO", "DR", "IS", "POTEC", "Regression", "SentenceRegression", "DoublyRobustDSO")
 
 
 @dataclass(frozen=True)
 class Options:
     """`quick` shrinks everything. `extra` has users' learners or agents, each with a hash of its code.
 
-    `tables` are files of real rewards, for the experiments that take any.
+    `tables` are files of real rewards, for the experiments that take any. A table that has the column `split_by` keeps
+    its groups whole when contexts are held out. `only` names the methods to run, if not all.
     """
 
     quick: bool = False
     seeds: int | None = None
     extra: dict[str, str] = field(default_factory=dict)
     tables: tuple[Path, ...] = ()
+    split_by: str | None = None
+    only: tuple[str, ...] = ()
 
     def seed_range(self, usual: int) -> range:
         return range(self.seeds or (2 if self.quick else usual))
@@ -43,7 +47,7 @@ class Options:
             "method": method,
             "settings": settings,
         }
-        if self.quick and method not in ("AutoLearner", "Logging", "VowpalWabbit", *self.extra):
+        if self.quick and method in _TRAINED_IN_STEPS:
             settings["steps"] = 30
         if method in self.extra:
             job["code"] = self.extra[method]
@@ -71,6 +75,6 @@ def with_margin(values: Any, digits: int = 2) -> str:
     return f"{mean:.{digits}f}" + ("" if pd.isna(margin) else f" ± {margin:.{digits}f}")
 
 
-def table_of(runs: pd.DataFrame, rows: str, columns: str, values: str = "optimality") -> pd.DataFrame:
-    cells = runs.groupby([rows, columns], sort=False)[values].agg(with_margin).unstack()
+def table_of(runs: pd.DataFrame, rows: str, columns: str, values: str = "optimality", digits: int = 2) -> pd.DataFrame:
+    cells = runs.groupby([rows, columns], sort=False)[values].agg(with_margin, digits=digits).unstack()
     return cells.reindex(index=runs[rows].unique(), columns=runs[columns].unique()).fillna("")

@@ -11,15 +11,18 @@ import numpy as np
 import offline_prompts as op
 import offline_prompts_baselines as baselines
 import offline_prompts_learners as learners
-from offline_prompts_baselines.experiments.problems import env_of, key_of, logs_of
+from offline_prompts_baselines.experiments.drafts import run_drafts
+from offline_prompts_baselines.experiments.problems import env_of, key_of, logging_policy_of, logs_of
 from offline_prompts_baselines.experiments.sweep import Job
 from offline_prompts_baselines.experiments.verdicts import run_verdict
 
 CONTEXTS = 2000  # Fresh contexts behind each true value.
+_ENDLESS = 50_000
 
 
 def run_job(job: Job) -> dict[str, Any]:
-    return {"learn": _learn, "estimate": _estimate, "online": _online, "verdict": run_verdict}[job["kind"]](job)
+    kinds = {"learn": _learn, "estimate": _estimate, "online": _online, "verdict": run_verdict, "drafts": run_drafts}
+    return kinds[job["kind"]](job)
 
 
 def find(name: str) -> Any:
@@ -57,16 +60,35 @@ def _learn(job: Job) -> dict[str, Any]:
     if method == "OnlinePG":
         policy = learners.OnlinePG(seed=seed, **job["settings"]).fit(env)
     elif method == "Logging" and logs is not None:
-        return {"value": float(np.mean(np.asarray(logs.expected_reward)))}
+        policy = logging_policy_of(*key_of(job), job["collected"])
     else:
         learner = _made(find(method), logs, seed, job["settings"])
-        policy = learner.fit(logs and logs.replace(expected_reward=None), env.generator if job["generator"] else None)
+        more = {"unrated": _unrated(job)} if job.get("unrated") else {}
+        started = time.process_time()
+        generator = env.generator if job["generator"] else None
+        policy = learner.fit(logs and logs.replace(expected_reward=None), generator, **more)
         if isinstance(learner, learners.AutoLearner):
             gain = learner.report_.gain
             result = {"verdict": learner.report_.verdict, "gain": [gain.lower, gain.value, gain.upper]}
     result["seconds"] = time.process_time() - started
     truth = op.evaluate(env, policy, job.get("contexts", CONTEXTS), job["seed"])
-    return result | {"value": truth.value, "optimality": truth.optimality, "uniform": truth.uniform}
+    if env.bandit.held_out is not None and method == "ABWinner":
+        result["best_logged"] = _best_on_logged_contexts(env.bandit)
+    return result | {name: getattr(truth, name) for name in ("value", "optimality", "uniform", "best_single")}
+
+
+def _unrated(job: Job) -> op.Unrated:
+    """The rows that were collected beyond those to learn from, without their rewards."""
+    rest = logs_of(*key_of(job), job["collected"])[job["rows"] :]
+    if rest.sentence_embedding is None:
+        raise ValueError(f"{job['problem']['table']} has no sentences, so its unrated rows would show nothing")
+    return op.Unrated(rest.query, rest.action, rest.sentence_embedding)
+
+
+def _best_on_logged_contexts(bandit: Any) -> float:
+    """The held-out value of the prompt that endless logs would show to be best."""
+    shown = bandit.values(bandit.contexts(_ENDLESS, np.random.default_rng(0)))
+    return float(bandit.values(bandit.held_out).mean(0)[shown.mean(0).argmax()])
 
 
 class _Wrong:

@@ -1,5 +1,6 @@
 """The paper's figures, with our learners added."""
 
+import importlib.util
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,15 @@ from offline_prompts_baselines.experiments.experiment import Experiment, Labelle
 
 PAPERS = ("DSO", "DR", "IS", "POTEC", "Regression")
 OURS = ("SentenceRegression", "DoublyRobustDSO", "AutoLearner")
+_RIVALS = (
+    "Logging",
+    "LikeliestPrompt",
+    "ABWinner",
+    "RidgePerPrompt",
+    "RidgeOnMeanSentence",
+    "GradientBoosting",
+    "ConservativeTowers",
+)
 RELEASED = {"variant": "released", "logging": "regression"}
 _AS_WRITTEN = RELEASED | {"variant": "paper"}
 MOVIES = {"env": "movies", "logging": "online"}
@@ -33,8 +43,13 @@ _CROSSES = {
 }
 
 
+def rivals() -> tuple[str, ...]:
+    """The simple methods that stand in every comparison, with Vowpal Wabbit if it is installed."""
+    return (*_RIVALS, *["OfflineVowpalWabbit"] * bool(importlib.util.find_spec("vowpalwabbit")))
+
+
 def _methods(options: Options) -> tuple[str, ...]:
-    return ("OnlinePG", *PAPERS, *OURS, *options.extra)
+    return ("OnlinePG", *PAPERS, *OURS, *rivals(), *options.extra)
 
 
 def _default_point(options: Options, problem: dict[str, Any], seeds: int) -> Labelled:
@@ -58,7 +73,7 @@ def _figure4(options: Options) -> Labelled:
         for x, method in product(xs[:1] + xs[-1:] if options.quick else xs, _methods(options)):
             change = {} if x == _DEFAULT[panel] else {panel: x}
             rows = change.pop("rows", 8000)
-            for seed in options.seed_range(3 if method in OURS and x != _DEFAULT[panel] else 20):
+            for seed in options.seed_range(3 if method in (*OURS, *rivals()) and x != _DEFAULT[panel] else 20):
                 jobs.append(
                     ({"panel": panel, "x": x, "method": method}, options.learn(RELEASED | change, seed, method, rows))
                 )
@@ -93,7 +108,7 @@ def _figure6(options: Options) -> Labelled:
     problem = MOVIES | {"logging": "uniform"} if options.quick else MOVIES
     return [
         ({"method": method}, options.learn(problem, seed, method, 50_000) | {"run": run, "contexts": 5000})
-        for method in ("Logging", *_methods(options))
+        for method in _methods(options)
         for seed in options.seed_range(5)
         for run in range(5 if method in (*PAPERS, *options.extra) and not options.quick else 1)
     ]
@@ -107,6 +122,17 @@ def _summarise6(runs: pd.DataFrame, figure: Path) -> pd.DataFrame:
     return table.assign(value=by_dataset.groupby("method")["value"].agg(lambda values: with_margin(values, 3)))
 
 
+def _movies(options: Options) -> Labelled:
+    """From uniform logs, with 128 components of each sentence."""
+    problem = {"env": "movies", "sentence_dim": 128}
+    return [
+        ({"rows": f"{rows:,} rows", "method": method}, options.learn(problem, seed, method, rows))
+        for rows in (8000, 50_000)
+        for method in ("AutoLearner", *rivals(), *options.extra)
+        for seed in options.seed_range(5)
+    ]
+
+
 EXPERIMENTS = {
     "default": Experiment(lambda options: _default_point(options, RELEASED, 20), _by_method),
     "figure4": Experiment(_figure4, _summarise4),
@@ -115,4 +141,5 @@ EXPERIMENTS = {
         lambda options: _default_point(options, RELEASED | {"variant": "paper"}, 10), _by_method
     ),
     "figure6": Experiment(_figure6, _summarise6),
+    "movies": Experiment(_movies, lambda runs, figure: table_of(runs, "method", "rows")),
 }

@@ -11,6 +11,7 @@ import torch
 import offline_prompts as op
 from offline_prompts.logs import TabulatedPolicy
 from offline_prompts.movies.recipe import default_keywords
+from offline_prompts.replay.table import ReplayTable
 from offline_prompts_learners import OnlinePG, RewardModel, SoftmaxPolicy
 from offline_prompts_learners.policies import FixedPolicy
 
@@ -22,15 +23,24 @@ def key_of(job: dict[str, Any]) -> tuple[str, int]:
 @lru_cache(2)
 def env_of(problem: str, seed: int) -> Any:
     settings = {name: value for name, value in json.loads(problem).items() if name != "logging"}
-    if settings.pop("env", None) == "movies":
+    kind = settings.pop("env", None)
+    if kind == "replay":
+        return gym.make("OfflinePrompts/Replay-v0", table=_table(problem), split_seed=seed)
+    if kind == "movies":
         prompts = default_keywords()[: settings.pop("n_prompts", None)]
         return gym.make("OfflinePrompts/MovieDesc-v0", prompts=prompts, **settings)
     return gym.make("OfflinePrompts/Synthetic-v0", world_seed=seed, **settings)
 
 
+@lru_cache(8)
+def _table(problem: str) -> ReplayTable:
+    settings = json.loads(problem)
+    return ReplayTable(settings["table"], split_by=settings.get("split_by"))
+
+
 @lru_cache(1)
 def logs_of(problem: str, seed: int, rows: int) -> op.LoggedDataset:
-    env, policy = env_of(problem, seed), _logging_policy(problem, seed, rows)
+    env, policy = env_of(problem, seed), logging_policy_of(problem, seed, rows)
     if not isinstance(policy, SoftmaxPolicy):
         return op.collect(env, rows, policy, seed)
     # Tabulated, as in logs that were saved, so that a learner's time does not include the logging network's.
@@ -39,7 +49,8 @@ def logs_of(problem: str, seed: int, rows: int) -> op.LoggedDataset:
     return logs.replace(logging_policy=TabulatedPolicy(logs.obs, np.concatenate(recorder.given)))
 
 
-def _logging_policy(problem: str, seed: int, rows: int) -> Any:
+@lru_cache(1)
+def logging_policy_of(problem: str, seed: int, rows: int) -> Any:
     env, kind = env_of(problem, seed), json.loads(problem).get("logging", "uniform")
     if kind == "regression":
         # The paper's 10,000 rows (section 6.1), or fewer behind the tiny logs of a quick run.

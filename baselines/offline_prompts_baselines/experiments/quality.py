@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from offline_prompts_baselines.experiments.experiment import Experiment, Labelled, Options, table_of
-from offline_prompts_baselines.experiments.paper import PAPERS, RELEASED
+from offline_prompts_baselines.experiments.paper import PAPERS, RELEASED, rivals
 
 _UNIFORM = {"variant": "released"}
 # Each case's problem, rows, whether AutoLearner gets the generator, and whether the paper's methods run beside it.
@@ -27,7 +27,7 @@ def _quality(options: Options) -> Labelled:
     return [
         ({"case": case, "method": method}, options.learn(problem, seed, method, rows, generator or method in PAPERS))
         for case, (problem, rows, generator, compared) in _CASES.items()
-        for method in ("AutoLearner", *PAPERS * compared, *options.extra)
+        for method in ("AutoLearner", *PAPERS * compared, *rivals(), *options.extra)
         for seed in options.seed_range(10)
     ]
 
