@@ -63,7 +63,7 @@ def summarise(runs: pd.DataFrame, figure: Path) -> pd.DataFrame:
         ratio = ratios[table, rows] = regret.mean() / (reference or np.nan)
         margin = {name: mean_and_margin(list(regret[name] - regret[_REFERENCE]))[1] for name in regret}
         cells[f"{table}, {rows:,}"] = {
-            name: f"{ratio[name]:.2f} ± {margin[name] / reference:.2f}"
+            name: f"{ratio[name]:.2f} ± {margin[name] / reference:.2f}".removesuffix(" ± nan")
             if reference
             else f"regret {regret[name].mean():.3g}"
             for name in regret

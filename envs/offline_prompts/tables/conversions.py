@@ -112,7 +112,7 @@ def from_logged_feedback(
     dictionaries have their embeddings too.
     """
     _needs(feedback, "action", "reward")
-    encode = CachedEncoder(encoder)
+    encode = CachedEncoder(encoder, declared=True)
 
     def vectors_and_texts(values: Any, embedding: Any) -> tuple[Any, Sequence[str] | None]:
         if values is None:

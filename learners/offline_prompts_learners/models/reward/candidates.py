@@ -114,11 +114,16 @@ def networks(joint: JointFit) -> list[Candidate]:
 
 
 def share_of(joint: JointFit, reads: Collection[str], with_context: bool = False) -> float:
-    """Of the rewards' variance, in the terms that were surely found and that read one of those things of a prompt."""
+    """Of the rewards' variance, in the terms that were surely found and that read one of those things of a prompt.
+
+    `with_context` leaves out those for everyone, and those of texts, which a network could only learn by heart.
+    """
     return sum(
         share
         for term, share in zip(joint.terms, joint.shares, strict=True)
-        if term.reads in reads and term.variance.absent < _PRESENT and (term.context.name or not with_context)
+        if term.reads in reads
+        and term.variance.absent < _PRESENT
+        and (term.context.name in ("user", "query") or not with_context)
     )
 
 

@@ -79,7 +79,9 @@ def all_terms(data: Data, contexts: list[Side], features: list[Side], groupings:
             yield Term(context.first(rows // data.n_prompts), None, _INTERACTION)
         for feature in features:
             if meets(context, feature):
-                yield Term(*_cut(context, feature, weights), _INTERACTION)
+                yield Term(
+                    *_cut(context, feature, _WEIGHTS[0] if context.name == "query text" else weights), _INTERACTION
+                )
     for one, other in itertools.combinations(contexts, 2):
         if {one.name.split()[0], other.name.split()[0]} == {"user", "query"}:
             yield Term(*_cut(one, other, min(weights, _MAX_QUADRATIC)), _INTERACTION, quadratic=True)
