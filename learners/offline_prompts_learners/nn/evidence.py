@@ -24,7 +24,10 @@ _PACE = 0.7
 _PACE_AFTER_TURN = 0.5
 _PACE_OTHERWISE = 1.5
 _MAX_CHANGE = 3.0
-_SMALL = 1.0  # A log factor below this.
+_SURELY_ABSENT = 0.75
+_DOUBTFUL = 0.4
+_SHRUNK = -0.7  # Log factors.
+_SMALL = 1.0
 _TINY = 1e-30
 
 
@@ -45,9 +48,15 @@ class Variance:
     last_change: float = 0.0
     pace: float = _PACE
 
-    def is_ruled_out(self, by: float) -> bool:
-        """Two blocks that explain the same thing each look absent beside the other, but their variances are large."""
-        return self.absent > by and self.log_factor < _SMALL
+    def is_ruled_out(self, strict: bool) -> bool:
+        """Two blocks that explain the same thing each look absent beside the other, and must not both be dropped.
+
+        So a block goes only if it still looked absent after its variance had shrunk, as the other's would have too.
+        If `strict`, it also goes if it is merely in doubt and small.
+        """
+        if strict and self.absent > _DOUBTFUL and self.log_factor < _SMALL:
+            return True
+        return self.absent > _SURELY_ABSENT and self.log_factor - self.last_change < _SHRUNK
 
     def of_weights(self, band: Tensor) -> Tensor:
         """(size,), for weights in these bands."""
@@ -66,7 +75,8 @@ class Variance:
         pace = min(_PACE, self.pace * (_PACE_AFTER_TURN if change * self.last_change < 0 else _PACE_OTHERWISE))
         if len(bands) > 1:
             bands = bands + pace * (_revise(by_band, rows, bands - change, _BAND_SPREAD)[0] - change)
-        log_factor = self.log_factor + pace * min(max(change, -_MAX_CHANGE), _MAX_CHANGE)
+        change = pace * min(max(change, -_MAX_CHANGE), _MAX_CHANGE)
+        log_factor = self.log_factor + change
         return replace(
             self, absent=absent, log_factor=log_factor, log_band_factors=bands, last_change=change, pace=pace
         )

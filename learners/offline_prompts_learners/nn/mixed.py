@@ -25,8 +25,6 @@ _DRAWS = 7  # Simulated data sets. They add a seventh to the variance that the r
 _ROUNDS = 7  # Of revising the variances,
 _STEPS_PER_ROUND = 12  # each of which goes on from the last one's solution,
 _ROUGH = 2e-4  # and needs only this tolerance.
-_SURELY_ABSENT = 0.75  # A block is dropped once it is this likely to be absent,
-_DOUBTFUL = 0.4  # or in a strict fit, if it is still this likely at the end.
 _MAX_STEPS = 80
 _TOLERANCE = 1e-6  # A fit is done once a step gains less than this share of the targets' sum of squares.
 _MIN_NOISE = 0.02  # In the targets' standard units. Near a perfect fit, conjugate gradients converge too slowly.
@@ -97,6 +95,7 @@ class MixedModel:
         """With the variances that the data bear out, and without the blocks that they rule out.
 
         `errors` turns independent draws into the rows' noise, times the root of their weight, if that is not the same.
+        With `strict`, blocks that are still in doubt at the end are dropped too.
         """
         model = self
         target, row_weight = response(None)
@@ -104,7 +103,7 @@ class MixedModel:
         draws = normal((len(target), _DRAWS), rng, target.device)
         draws = draws if errors is None else errors(draws)
         weights = None
-        for by in [_SURELY_ABSENT] * (_ROUNDS - 1) + [_DOUBTFUL if strict else _SURELY_ABSENT]:
+        for rounds_left in reversed(range(_ROUNDS)):
             targets = torch.cat([target, model._simulate(signs, draws, row_weight)[1]], 1)
             weights, fitted = model.solve(targets, row_weight, weights, _STEPS_PER_ROUND, _ROUGH)
             left = row_weight[:, 0] @ (targets - fitted).square()
@@ -112,7 +111,7 @@ class MixedModel:
             noise = self.noise if known_noise else max(model.noise * misfit, _MIN_NOISE * self.noise)
 
             revised = model._revised(weights, row_weight[:, 0], noise)
-            kept = [not variance.is_ruled_out(by) for _, variance in revised]
+            kept = [not variance.is_ruled_out(strict and not rounds_left) for _, variance in revised]
             stays = torch.tensor(kept).repeat_interleave(torch.tensor(model.sizes)).to(target.device)
             weights = weights[stays]
             signs = signs[stays]

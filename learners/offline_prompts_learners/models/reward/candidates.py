@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,22 +14,27 @@ from offline_prompts_learners.models.reward.families import Bilinear, Family
 from offline_prompts_learners.models.reward.fit import FAMILIES, RewardModel, fit_reward, untrained
 from offline_prompts_learners.models.reward.joint_fit import JointFit
 from offline_prompts_learners.models.reward.levels import find_groupings
-from offline_prompts_learners.models.reward.terms import CHANGE, EMBEDDING, SENTENCE
+from offline_prompts_learners.models.reward.terms import CHANGE, EMBEDDING, MEAN_SENTENCE, SENTENCE
 from offline_prompts_learners.models.sentences import SentenceModel
+from offline_prompts_learners.nn.evidence import Variance
 
 Writers = Sequence[SentenceModel | None]
 Splits = list[tuple[Tensor, Tensor]]  # (train, held-out) rows
 
+OF_SENTENCES = (SENTENCE, CHANGE, MEAN_SENTENCE)
+_PREFER_LINEAR = 1.0
+_BESIDE_SENTENCES = 0.25
 _PRESENT = 0.05  # A term counts as found if the chance that it is absent is below this.
 _WORTH_BENDING = 0.01  # The share of variance that context by features must explain, before networks are tried on it.
 _ROWS_FOR_NETWORKS = 1600  # On fewer, a held-out split cannot show that one adds anything.
 
 
-class Candidate(Protocol):
-    is_linear: bool
+class Candidate:
+    preference = 0.0  # In standard errors. Among near equals, the simplest model extrapolates best.
 
     def fit(self, data: Data, rng: torch.Generator, sentences: Writers, rows: Sequence[Tensor]) -> Sequence[Member]:
         """A model from each set of `rows`, with the sentence model that is given for it."""
+        raise NotImplementedError
 
     def tried(
         self, data: Data, rng: torch.Generator, sentences: SentenceModel | None, splits: Splits
@@ -42,7 +46,7 @@ class Candidate(Protocol):
 @dataclass(frozen=True, eq=False)
 class JointCandidate(Candidate):
     tuned: JointFit
-    is_linear = True
+    preference = _PREFER_LINEAR
 
     def fit(self, data: Data, rng: torch.Generator, sentences: Writers, rows: Sequence[Tensor]) -> Sequence[Member]:
         return (self.tuned if self.tuned.data is data else JointFit(data, rng, sentences[-1])).models(rows, sentences)
@@ -52,8 +56,6 @@ class JointCandidate(Candidate):
 
 
 class FactorsCandidate(Candidate):
-    is_linear = False
-
     def fit(self, data: Data, rng: torch.Generator, sentences: Writers, rows: Sequence[Tensor]) -> Sequence[Member]:
         groupings = find_groupings(data)
         return [fit_factors(data, rng, one, groupings, own) for one, own in zip(sentences, rows, strict=True) if one]
@@ -68,10 +70,7 @@ class FamilyCandidate(Candidate):
 
     settings: RewardModel
     start: Family | None = None
-
-    @property
-    def is_linear(self) -> bool:  # type: ignore[override]
-        return self.settings.family == "bilinear"
+    preference: float = 0.0
 
     def fit(self, data: Data, rng: torch.Generator, sentences: Writers, rows: Sequence[Tensor]) -> Sequence[Member]:
         """On all the rows, a network goes on from its trial, for speed."""
@@ -88,7 +87,7 @@ class FamilyCandidate(Candidate):
             fit_reward(data, rng, self.settings, sentences, train, held_out=held_out if len(splits) == 1 else None)
             for train, held_out in splits
         ]
-        return FamilyCandidate(replace(self.settings, steps=max(models[-1].steps, 1)), models[-1]), models
+        return replace(self, settings=replace(self.settings, steps=max(models[-1].steps, 1)), start=models[-1]), models
 
     def __str__(self) -> str:
         return str(self.settings)
@@ -97,7 +96,26 @@ class FamilyCandidate(Candidate):
 def sentence_families(data: Data, sentences: SentenceModel | None) -> list[Candidate]:
     """Each family, over the sentence alone."""
     settings = [RewardModel(family, "sentence") for family in FAMILIES]
-    return [FamilyCandidate(one) for one in settings if not _too_large(untrained(data, one, sentences))]
+    return [
+        FamilyCandidate(one, preference=_PREFER_LINEAR * (one.family == "bilinear"))
+        for one in settings
+        if not _too_large(untrained(data, one, sentences))
+    ]
+
+
+def simpler(joint: JointFit, sentences: SentenceModel | None) -> list[Candidate]:
+    """Context by sentence alone, if that is all that the joint model found. Its other terms then only add noise."""
+    settings = RewardModel("bilinear", "sentence")
+    found = share_of(joint, (SENTENCE, CHANGE), with_context=True)
+    if joint.groupings or found <= _WORTH_BENDING or not sentences_suffice(joint):
+        return []
+    too_large = _too_large(untrained(joint.data, settings, sentences))
+    return [] if too_large else [FamilyCandidate(settings, preference=2 * _PREFER_LINEAR)]
+
+
+def sentences_suffice(joint: JointFit) -> bool:
+    """Whether sentences predict reward, and nothing else about a prompt adds much to them."""
+    return share_of(joint, (EMBEDDING, "identity")) < _BESIDE_SENTENCES * share_of(joint, OF_SENTENCES)
 
 
 def networks(joint: JointFit) -> list[Candidate]:
@@ -122,9 +140,14 @@ def share_of(joint: JointFit, reads: Collection[str], with_context: bool = False
         share
         for term, share in zip(joint.terms, joint.shares, strict=True)
         if term.reads in reads
-        and term.variance.absent < _PRESENT
+        and _is_found(term.variance)
         and (term.context.name in ("user", "query") or not with_context)
     )
+
+
+def _is_found(variance: Variance) -> bool:
+    """A term that is never absent must have outgrown its prior instead."""
+    return variance.absent < _PRESENT if variance.prior_absent else variance.log_factor > variance.spread
 
 
 def _too_large(model: Family) -> bool:

@@ -14,7 +14,6 @@ from offline_prompts_learners.models.reward.blend import Blend, Member
 from offline_prompts_learners.models.reward.candidates import Candidate, JointCandidate, Splits, Writers, share_of
 from offline_prompts_learners.models.reward.joint_fit import JointFit
 from offline_prompts_learners.models.reward.stacking import SIGNIFICANT, HeldOut
-from offline_prompts_learners.models.reward.terms import CHANGE, EMBEDDING, MEAN_SENTENCE, SENTENCE
 from offline_prompts_learners.models.sentences import SentenceModel
 from offline_prompts_learners.nn.sampling import assign_folds, draw_rows, hold_out
 
@@ -24,8 +23,6 @@ _CROSS_VALIDATED_ROWS = range(2 * _FOLDS, 1600)  # One split of so few would hol
 _LARGE_LOGS = 20_000  # From here on, a smaller share is enough to hold out.
 _HELD_OUT_OF_SMALL = 0.25
 _HELD_OUT_OF_LARGE = 0.15
-_PREFER_LINEAR = 1.0  # In standard errors. Among near equals, the simplest model extrapolates best.
-_BESIDE_SENTENCES = 0.25  # Sentences suffice if all else about a prompt explains less than this share of what they do.
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,14 +70,14 @@ def select_models(
     if joint is None:
         untried = candidates.sentence_families(data, sentences)
     else:
-        untried = [JointCandidate(joint), *candidates.networks(joint)]
+        untried = [JointCandidate(joint), *candidates.simpler(joint, sentences), *candidates.networks(joint)]
     reference = data.action[draw_rows(data.rows, _REFERENCE_PROMPTS, rng)][None]
     splits = _splits(data, rng)
     trials = [one.tried(data, rng, sentences, splits) for one in tracked(untried, "Fitting reward models", progress)]
     tried = [candidate for candidate, _ in trials]
     held_out = _held_out(data, [models for _, models in trials], splits, reference)
 
-    chosen = held_out.forward_selection(_PREFER_LINEAR * np.array([one.is_linear for one in tried]))
+    chosen = held_out.forward_selection(np.array([one.preference for one in tried]))
     on_effect, on_level, constant = held_out.weights(chosen)
     # From standard units to the reward's own, in which the models' levels each include the mean.
     constant = float(data.reward_scaler.scale) * constant + float(data.reward_scaler.mean) * (1 - on_level.sum())
@@ -90,9 +87,8 @@ def select_models(
     evidence = held_out.t_statistics([])
     matter = suffice = bool(evidence.max() > SIGNIFICANT)
     if joint is not None:
-        of_sentences = share_of(joint, (SENTENCE, CHANGE, MEAN_SENTENCE))
-        matter = of_sentences > 0
-        suffice = share_of(joint, (EMBEDDING, "identity")) < _BESIDE_SENTENCES * of_sentences
+        matter = share_of(joint, candidates.OF_SENTENCES) > 0
+        suffice = candidates.sentences_suffice(joint)
     return Selection(
         models=[tried[index] for index in chosen],
         effect=on_effect.tolist(),
