@@ -78,7 +78,7 @@ def fit_scorer(
     rewards = Rewards.of(data, temper=False)
     is_rate = rewards.log_odds is not None
     untuned = MixedModel([Component(part.block, part.variance) for part in parts], 1.0)
-    model = untuned.tuned(rewards, rng, rewards.errors, known_noise=is_rate)
+    model = untuned.tuned(rewards.response(), rng, rewards.errors, known_noise=is_rate)
     weights, row_weight = rewards.fitted(model, torch.ones_like(rewards.value))
     weights = torch.cat([weights, model.posterior_errors(row_weight, _DRAWS, rng)], 1)
     fitted = {

@@ -61,7 +61,9 @@ class JointFit:
         clicks = rewards.log_odds is not None
         terms = self._with_one_form(terms, rows, rewards)
         untuned = MixedModel(self._components(terms, rows), 1.0 if clicks else _FIRST_NOISE)
-        self._mixed = untuned.tuned(rewards, rng, rewards.errors, clicks, strict=data.n_prompts > MAX_TESTED_PROMPTS)
+        self._mixed = untuned.tuned(
+            rewards.response(), rng, rewards.errors, clicks, strict=data.n_prompts > MAX_TESTED_PROMPTS
+        )
 
         found = {id(block): variance for block, variance in self._mixed.components}
         pairs = zip(terms, untuned.components, strict=True)
@@ -116,7 +118,7 @@ class JointFit:
         forms = [[term for term in crossed if term.reads == name] for name in (SENTENCE, CHANGE)]
         if not all(forms):
             return terms
-        target, weight = rewards(None)
+        target, weight = rewards.response()(None)
 
         def error(form: list[Term]) -> float:
             blocks = [Component(block, Variance(_TRIED_SHARE)) for block, _ in self._components(form, rows)]

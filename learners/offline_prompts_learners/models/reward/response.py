@@ -10,11 +10,12 @@ from torch import Tensor
 
 from offline_prompts_learners.data import Data, to_tensor
 from offline_prompts_learners.models.sentences.recurring import distinct_queries
-from offline_prompts_learners.nn.mixed import MixedModel
+from offline_prompts_learners.nn.mixed import MixedModel, Response
 
 _MIN_RATE = 1e-3  # Keeps a row's working response finite.
-_NEWTON_STEPS = 3  # After the first.
-_STEPS_PER_NEWTON_STEP = 12
+_MAX_MOVE = 1.25  # In log-odds.
+_NEWTON_STEPS = 4  # After the first.
+_STEPS_PER_NEWTON_STEP = 10
 _SKEWED = 1.0
 _PROMPTS_TO_COMPARE_RANKS = 8
 _MAX_RANK_SHARE = 0.8
@@ -55,12 +56,13 @@ class Rewards:
 
     def fitted(self, model: MixedModel, inside: Tensor) -> tuple[Tensor, Tensor]:
         """The (size, problems) weights from the rows that are 1 in each column of `inside`, and the rows' weights."""
-        target, weight = self(None)
+        response = self.response()
+        target, weight = response(None)
         if self.log_odds is None:
             return model.solve(target, weight * inside).weights, weight
         weights, score = model.solve(target, weight * inside, steps=_STEPS_PER_NEWTON_STEP)
         for _ in range(_NEWTON_STEPS):
-            target, weight = self(score)
+            target, weight = response(score)
             weights, score = model.solve(target, weight * inside, weights, _STEPS_PER_NEWTON_STEP)
         return weights, weight
 
@@ -68,14 +70,21 @@ class Rewards:
         """From (n, k) standard normal numbers. Weights undo the logging policy, and make no row any less noisy."""
         return self.weight.sqrt() * (draws if self.original is None else draws[self.original])
 
-    def __call__(self, score: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The targets and the weights of the next fit, from the (n, problems) scores of the last."""
-        if self.log_odds is None:
-            return self.value, self.weight
-        score = torch.zeros_like(self.value) if score is None else score
-        rate = (self.log_odds + self.unit * score).sigmoid().clamp(_MIN_RATE, 1 - _MIN_RATE)
-        slope = self.unit * rate * (1 - rate)
-        return score + (self.value - rate) / slope, self.unit * slope * self.weight
+    def response(self) -> Response:
+        """For one run of fits. Each row is linearised near where it last was, since full Newton steps can diverge."""
+        point = torch.zeros_like(self.value)
+
+        def linearised(score: Tensor | None) -> tuple[Tensor, Tensor]:
+            nonlocal point
+            if self.log_odds is None:
+                return self.value, self.weight
+            if score is not None:
+                point = point + (score - point).clamp(-_MAX_MOVE / self.unit, _MAX_MOVE / self.unit)
+            rate = (self.log_odds + self.unit * point).sigmoid().clamp(_MIN_RATE, 1 - _MIN_RATE)
+            slope = self.unit * rate * (1 - rate)
+            return point + (self.value - rate) / slope, self.unit * slope * self.weight
+
+        return linearised
 
 
 def _tempered(data: Data) -> Tensor:
