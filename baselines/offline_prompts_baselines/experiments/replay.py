@@ -17,6 +17,7 @@ _ROWS = (300, 1000, 3000, 10_000)
 _QUICK_ROWS = (200,)
 _COLLECTED = 20_000
 _RATED = (150, 300, 600, 1200, 2400)
+_ROUNDING = 1e-9
 _REFERENCE = "ABWinner"
 _BEST_LOGGED = "The best prompt on the logged contexts"
 
@@ -56,6 +57,7 @@ def summarise(runs: pd.DataFrame, figure: Path) -> pd.DataFrame:
     """
     known = runs[runs["method"] == _REFERENCE].assign(method=_BEST_LOGGED, value=lambda part: part["best_logged"])
     runs = pd.concat([runs, known]).assign(regret=lambda part: part["best_single"] - part["value"])
+    runs.loc[np.isclose(runs["best_single"], runs["value"], rtol=_ROUNDING, atol=0), "regret"] = 0.0
     cells, ratios = {}, {}
     for (table, rows), part in runs.groupby(["table", "rows"], sort=False):
         regret = part.pivot(index="seed", columns="method", values="regret")[part["method"].unique()]

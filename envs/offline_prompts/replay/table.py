@@ -48,7 +48,8 @@ class ReplayTable:
         first = np.unique(of_row, return_index=True)[1]
         if ids is not None:
             refuse(rows[ids], alike != alike[first][of_row], "the context {} has other features in an earlier row")
-        self.group = (alike if split_by is None else _labels(rows, [str(find_column(rows, split_by))]))[first]
+        together = alike if alike.any() else of_row
+        self.group = (together if split_by is None else _labels(rows, [str(find_column(rows, split_by))]))[first]
 
         names = logs.prompts
         cell = of_row * len(names) + pd.factorize(as_text(logs.prompt), sort=True)[0]

@@ -1,5 +1,6 @@
 """From a column of raw attributes to vectors, in the same way for a table and for one request."""
 
+import hashlib
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -28,10 +29,10 @@ _MAX_DISCRETE = 50  # unless there are no more distinct values than this.
 class Feature:
     """One column's `reading`, and the encoding of what is read.
 
-    A number or date is standardised and held within the usual range, with a second entry that flags a gap if the
-    logs had gaps. A category is one-hot over its commonest `levels`, and any other is all zeros. Many levels, or many
-    whole numbers that recur, also get a last entry with the value's place among the `codes`, counted from 1, or else 0.
-    Text goes through `space`, or before version 3 of the format, through the encoder and `projection`.
+    A number or date is standardised and held within the usual range, with a second entry that flags a gap if the logs
+    had gaps. A category is one-hot over its commonest `levels`, and any other is all zeros. Many levels, or many whole
+    numbers that recur, also get a last entry with the value's place among the hashed `codes`, counted from 1, or else
+    0. Text goes through `space`, or before version 3 of the format, through the encoder and `projection`.
     """
 
     name: str
@@ -44,7 +45,7 @@ class Feature:
     gaps: bool = False
     projection: np.ndarray | None = None
     space: TextSpace | None = None
-    codes: list[Any] = field(default_factory=list)
+    codes: list[str] = field(default_factory=list)
 
     @classmethod
     def fit(
@@ -56,7 +57,9 @@ class Feature:
         values = reading.column(column)
         if kind == "category":
             common = _recurring(values)
-            return cls(name, reading, levels=common[:MAX_LEVELS], codes=common if len(common) > _FEW_LEVELS else [])
+            return cls(
+                name, reading, levels=common[:MAX_LEVELS], codes=_hashes(common if len(common) > _FEW_LEVELS else [])
+            )
         if kind == "text":
             distinct = sorted(values.dropna().unique()) or ["?"]
             sample = distinct[:: math.ceil(len(distinct) / SAMPLE)]
@@ -68,7 +71,9 @@ class Feature:
         low, high = np.quantile(known, [tail, 1 - tail]).tolist()
         known = known.clip(low, high)
         scaling = {"mean": float(known.mean()), "scale": float(known.std()) or 1.0, "low": low, "high": high}
-        return cls(name, reading, gaps=bool(values.hasnans), codes=_recurring(values) if may_be_ids else [], **scaling)
+        return cls(
+            name, reading, gaps=bool(values.hasnans), codes=_hashes(_recurring(values) if may_be_ids else []), **scaling
+        )
 
     @property
     def widths(self) -> list[int]:
@@ -99,7 +104,9 @@ class Feature:
     def _coded(self, vectors: np.ndarray, values: Any) -> np.ndarray:
         if not self.codes:
             return vectors
-        return np.column_stack([vectors, np.array([self._code_of.get(value, 0) for value in values], np.float32)])
+        place, distinct = pd.factorize(np.asarray(values), use_na_sentinel=False)
+        codes = np.array([self._code_of.get(one, 0) for one in _hashes(distinct.tolist())], np.float32)
+        return np.column_stack([vectors, codes[place]])
 
     def _numbers(self, values: np.ndarray | float) -> np.ndarray:
         """For an array or, quickly, for one number. The last axis is the encoding."""
@@ -128,8 +135,15 @@ class Feature:
         return {level: place for place, level in enumerate(self.levels)}
 
     @cached_property
-    def _code_of(self) -> dict[Any, int]:
+    def _code_of(self) -> dict[str, int]:
         return {value: code for code, value in enumerate(self.codes, 1)}
+
+
+def _hashes(values: list[Any]) -> list[str]:
+    """Ids may be people's, so a policy does not hold them as they are."""
+    return [
+        "" if pd.isna(value) else hashlib.blake2b(str(value).encode(), digest_size=8).hexdigest() for value in values
+    ]
 
 
 def _recurring(values: pd.Series) -> list[Any]:

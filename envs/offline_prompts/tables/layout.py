@@ -136,7 +136,8 @@ def _single_columns(table: pd.DataFrame, layout: Layout, usual: dict[str, str]) 
         if found is not None:
             names[role] = found
     # Never guessed: without it, a column of that name is no reason to read the reward as a count.
-    if found := find_column(table, layout.trials or usual.get("trials", ""), required=bool(layout.trials)):
+    counted = layout.trials or usual.get("trials")
+    if counted and (found := find_column(table, counted, required=bool(layout.trials))):
         names["trials"] = found
     return names
 

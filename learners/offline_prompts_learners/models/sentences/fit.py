@@ -17,6 +17,7 @@ from offline_prompts_learners.models.sentences.model import HIDDEN, SentenceMode
 from offline_prompts_learners.models.sentences.recurring import Recurring, distinct_queries
 from offline_prompts_learners.nn.scaling import Standardise
 
+_ROWS_PER_SET_QUERY = 100  # Texts that recur so often are a set list, such as a catalogue's titles.
 _ROWS_TO_HIDE_ONE = 50  # For each prompt. Among so many, one row hardly moves its prompt's mean sentence.
 
 
@@ -51,9 +52,10 @@ class SentenceFit:
 
         every_row = torch.arange(len(self._label), device=data.device)
         additive = self._additive(every_row)
-        # With full coverage, the memory will hold every sentence. Of free text, a network would learn only the topic.
         is_text = any(start >= data.user_dim for start, _ in data.logs.embedding_spans)
-        if not is_text and self._recurring(every_row).coverage < 1:
+        is_free_text = is_text and len(every_row) < _ROWS_PER_SET_QUERY * (self._label.max() + 1)
+        # With full coverage, the memory will hold every sentence. Of free text, a network would learn only the topic.
+        if not is_free_text and self._recurring(every_row).coverage < 1:
             unexplained = additive.residual - additive.of_query
             self._interaction = fit_interaction(self._query, examples.action, unexplained, data.prompt_features, rng)
         if self._interaction is not None:

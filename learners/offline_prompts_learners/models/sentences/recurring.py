@@ -9,7 +9,7 @@ from torch import Tensor
 
 from offline_prompts_learners.models.sentences.additive import variance_components
 
-_MAX_NUMBERS = 2**23  # In the memory, which is saved with a policy: 32 MB.
+_MAX_NUMBERS = 2**24  # In the memory, which is saved with a policy: 64 MB.
 _MAX_QUERIES = 1024  # Every request is compared with each.
 _FILLED = 0.25  # A query earns a table by having rows for this share of the prompts,
 _FEW_QUERIES = 256  # or if there are no more queries than this,
