@@ -1,8 +1,9 @@
 """What users stored with release 0.1.0 opens whole, and gives the same answers.
 
-That release wrote everything under `formats/` but `v2/`, with the answers that it gave. Never regenerate those files.
+That release wrote everything under `formats/` but `v2/` and `v3/`, with the answers that it gave. Never regenerate those files.
 """
 
+import json
 import shutil
 from pathlib import Path
 
@@ -17,8 +18,9 @@ from offline_prompts.tables import read_table
 from offline_prompts.tables.goal import Goal
 from offline_prompts_baselines.bench import bench
 from offline_prompts_baselines.experiments.experiment import Options
+from offline_prompts_baselines.experiments.paper import rivals
 from offline_prompts_learners import load_policy
-from offline_prompts_learners.product import Chooser, evaluate_logs
+from offline_prompts_learners.product import Chooser, evaluate_logs, score
 
 STORED = Path(__file__).parent / "formats"
 V1 = STORED / "v1"
@@ -73,6 +75,19 @@ def test_a_teams_policy_of_version_2_keeps_its_limits_and_its_goal():
     assert chooser.featuriser.goal == Goal(minimise=True, guardrails={"wait": "lower"})
 
 
+def test_a_teams_policy_of_version_3_chooses_and_scores():
+    expected = pd.read_csv(STORED / "v3" / "expected.csv")
+    assert Chooser.load(STORED / "v3" / "team").probs(expected)[:, 0] == pytest.approx(expected["first"])
+    scored = score(STORED / "v3" / "team", expected[["user_shop", "sentence"]])
+    for name in ("score", "score_lower", "score_upper"):
+        assert scored[name].to_numpy() == pytest.approx(expected[name], abs=0.01)  # Processors round differently.
+
+
+def test_models_of_version_3_predict_as_they_did():
+    expected = np.load(STORED / "v3" / "blend.npz")
+    assert load_policy(STORED / "v3" / "blend").model.predict(expected["obs"]) == pytest.approx(expected["q"], abs=1e-4)
+
+
 def test_a_world_of_version_1():
     env = gym.make("OfflinePrompts/MovieDesc-v0", world=V1 / "world")
     logs = op.collect(env, 20)
@@ -96,5 +111,7 @@ def test_a_cache_of_version_1_answers_with_no_model(tmp_path):
 def test_benchmark_results_of_version_1_are_not_run_again(tmp_path):
     shutil.copy(V1 / "bench" / "runs.jsonl", tmp_path)
     list(bench(["default"], tmp_path, Options(quick=True, seeds=1), workers=1))
-    for name in ("runs.jsonl", "default.md"):
-        assert (tmp_path / name).read_text("utf-8") == (V1 / "bench" / name).read_text("utf-8")
+    old, new = ((folder / "runs.jsonl").read_text("utf-8").splitlines() for folder in (V1 / "bench", tmp_path))
+    assert new[: len(old)] == old and {json.loads(line)["job"]["method"] for line in new[len(old) :]} == set(rivals())
+    old, new = ((folder / "default.md").read_text("utf-8").splitlines()[2:] for folder in (V1 / "bench", tmp_path))
+    assert [line.split() for line in new[: len(old)]] == [line.split() for line in old]
