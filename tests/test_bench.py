@@ -50,6 +50,11 @@ def check_figure6(table, runs):
     assert min(value["AutoLearner"], value["OnlinePG"]) > value["Logging"] + 0.1
 
 
+def check_movies(table, runs):
+    found = table.map(first)
+    assert found["50,000 rows"].idxmax() == "AutoLearner" and (found.loc["Logging"] == 0).all()
+
+
 def check_quality(table, runs):
     found = table["AutoLearner"].map(first)
     assert found["10 prompts"] > 0.8 and found["8,000 rows"] > found["embeddings are noise"]
@@ -102,6 +107,7 @@ CHECKS = {
     "figure4": check_figure4,
     "figure5": check_figure5,
     "figure6": check_figure6,
+    "movies": check_movies,
     "quality": check_quality,
     "no-effect": check_no_effect,
     "estimates": check_estimates,
@@ -114,6 +120,10 @@ CHECKS = {
 AT_LOWER_BOUNDS = ("figure5", "online", "vw-offline")
 
 
+def test_every_experiment_is_checked():
+    assert set(EXPERIMENTS) == {*CHECKS, "replay", "drafts", "unrated"}  # Those on tables are in test_replay.py.
+
+
 def quick(name, folder):
     ((_, table),) = bench([name], folder, Options(quick=True, seeds=1), workers=1)
     assert len(table) and not table.isna().any().any() and "nan" not in (folder / f"{name}.md").read_text("utf-8")
@@ -121,7 +131,7 @@ def quick(name, folder):
 
 
 @pytest.mark.parametrize(
-    "name", [name if name in AT_LOWER_BOUNDS else pytest.param(name, marks=pytest.mark.slow) for name in EXPERIMENTS]
+    "name", [name if name in AT_LOWER_BOUNDS else pytest.param(name, marks=pytest.mark.slow) for name in CHECKS]
 )
 def test_each_experiments_quick_table_shows_its_result(name, tmp_path):
     table = quick(name, tmp_path)
@@ -135,7 +145,7 @@ def test_a_cell_is_the_mean_with_its_t_interval():
 
 @pytest.mark.slow
 def test_the_speed_table_times_each_feature_in_consistent_units(tmp_path):
-    assert set(TIMINGS) == {"speed", "scale", "llm"}
+    assert set(TIMINGS) == {"speed", "scale", "encoding", "llm"}
     result = quick("speed", tmp_path)["result"]
     steps = [numbers(result[f"{env}: reset and step"]) for env in ("synthetic", "movies")]
     cartpole = [microseconds / ratio for microseconds, ratio in steps]
@@ -157,6 +167,13 @@ def test_the_scale_table_shows_what_was_learned_and_the_memory(tmp_path, monkeyp
 def test_the_llm_tables_ratio_is_that_of_its_rates(tmp_path):
     for ours, ratio, _, theirs in quick("llm", tmp_path)["result"].map(numbers):
         assert (ours - 0.05) / (theirs + 0.05) <= ratio + 0.05 and (ratio - 0.05) * (theirs - 0.05) <= ours + 0.05
+
+
+@pytest.mark.slow
+def test_the_encoding_table_times_short_and_long_texts(tmp_path):
+    table = quick("encoding", tmp_path)
+    assert [work.split()[1] for work in table.index] == ["short", "long"]
+    assert all(len(numbers(cell)) == 3 for cell in table["result"])
 
 
 def test_a_killed_sweep_resumes_without_repeating_or_losing_a_run(tmp_path):

@@ -103,7 +103,15 @@ def check_formats(printed, names):
     assert printed == "[[0. 1. 0.]]\n"
 
 
+def check_drafts(printed, names):
+    drafts = pd.DataFrame({"sentence": ["Notes on tea", "What is wrong with your tea?", "404"]})
+    scored = product.score("policy", drafts)
+    assert str(scored) in printed and scored["unfamiliar"][2]
+    assert scored["score"][:2].tolist() == pytest.approx([0.02, 0.04], abs=0.005)
+
+
 CHECKS = {
+    "drafts.md": check_drafts,
     "environments.md": check_environments,
     "learners.md": check_learners,
     "value-estimates.md": check_value_estimates,
