@@ -33,7 +33,7 @@ def check_default(table, runs):
 
 
 def check_figure4(table, runs):
-    found = table.map(first)
+    found = table.map(first).drop(columns=["Logging", "LikeliestPrompt", "ABWinner"])  # No reward model.
     assert (found.loc["rows 8000"] > found.loc["rows 500"]).drop("OnlinePG").all()
     assert (found.loc["reward_std 0"] > found.loc["reward_std 3"]).all()
     assert table.loc["rows 8000", "DSO"].endswith("(0.46)")  # The published value.
@@ -64,7 +64,9 @@ def check_quality(table, runs):
 
 
 def check_no_effect(table, runs):
-    assert table["runs"].to_dict() == {"unclear": 1}
+    (result,) = (run["result"] for run in runs)
+    assert table["runs"].to_dict() == {result["verdict"]: 1}
+    assert result["value"] == pytest.approx(result["uniform"], abs=1e-6)  # No policy can gain here.
 
 
 def check_estimates(table, runs):

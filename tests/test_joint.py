@@ -106,6 +106,15 @@ def test_ranks_find_the_best_of_many_skewed_prompts_sooner_than_means_do():
     assert np.mean(regret[AutoLearner]) < 0.8 * np.mean(regret[ABWinner])
 
 
+def test_where_no_prompt_has_any_effect_better_is_rare():
+    verdicts = []
+    for seed in range(30):
+        learner = AutoLearner(seed=seed)
+        learner.fit(op.collect(synthetic(sentence_map="constant", n_prompts=30, world_seed=seed), 320, seed=seed))
+        verdicts.append(learner.report_.verdict)
+    assert verdicts.count("unclear") >= 26
+
+
 def test_it_bends_with_the_context():
     rng = np.random.default_rng(0)
     user, action = rng.normal(size=(4000, 3)), rng.integers(2, size=4000)
