@@ -14,7 +14,8 @@ from offline_prompts_learners.models.reward.families import Bilinear, Family
 from offline_prompts_learners.models.reward.fit import FAMILIES, RewardModel, fit_reward, untrained
 from offline_prompts_learners.models.reward.joint_fit import JointFit
 from offline_prompts_learners.models.reward.levels import find_groupings
-from offline_prompts_learners.models.reward.terms import CHANGE, EMBEDDING, MEAN_SENTENCE, SENTENCE
+from offline_prompts_learners.models.reward.sides import is_plain
+from offline_prompts_learners.models.reward.terms import CHANGE, EMBEDDING, MAX_TESTED_PROMPTS, MEAN_SENTENCE, SENTENCE
 from offline_prompts_learners.models.sentences import SentenceModel
 from offline_prompts_learners.nn.evidence import Variance
 
@@ -26,6 +27,8 @@ _PREFER_LINEAR = 1.0
 _BESIDE_SENTENCES = 0.25
 _PRESENT = 0.05  # A term counts as found if the chance that it is absent is below this.
 _WORTH_BENDING = 0.01  # The share of variance that context by features must explain, before networks are tried on it.
+_FEW_CONTEXTS = 50  # The joint model has a weight for each of so few, with each prompt.
+_SAMPLE_ROWS = 2000
 _ROWS_FOR_NETWORKS = 1600  # On fewer, a held-out split cannot show that one adds anything.
 
 
@@ -119,16 +122,21 @@ def sentences_suffice(joint: JointFit) -> bool:
 
 
 def networks(joint: JointFit) -> list[Candidate]:
-    """The joint model bends with the context by itself, but it is linear in a prompt's features."""
+    """The joint model bends with one or two features of the context, and is linear in those of the prompt."""
     data = joint.data
     if len(data) < _ROWS_FOR_NETWORKS:
         return []
     if share_of(joint, (SENTENCE, CHANGE), with_context=True) > _WORTH_BENDING:
         users_recur = any(one.name == "user" for one in joint.groupings)
         return [FamilyCandidate(RewardModel("mlp", "sentence")), *[FactorsCandidate()] * users_recur]
-    if share_of(joint, [EMBEDDING], with_context=True) > _WORTH_BENDING:
-        return [FamilyCandidate(RewardModel("mlp", "embedding"))]
-    return []
+    # Context and prompt may also interact in a way of which no linear term sees anything.
+    plain = data.obs[:_SAMPLE_ROWS, is_plain(data)]
+    if plain.shape[1] < 2 or len(plain.unique(dim=0)) <= _FEW_CONTEXTS:
+        return []
+    if joint.rewards.original is not None:  # Held-out rows would repeat the others, and reward learning by heart.
+        return []
+    many = data.n_prompts > MAX_TESTED_PROMPTS and data.prompt_features.shape[1]
+    return [FamilyCandidate(RewardModel("mlp", "embedding") if many else RewardModel("towers", "prompt"))]
 
 
 def share_of(joint: JointFit, reads: Collection[str], with_context: bool = False) -> float:

@@ -46,7 +46,7 @@ class JointFit:
     def __init__(self, data: Data, rng: torch.Generator, sentences: SentenceModel | None) -> None:
         self.data = data
         self._sentences = sentences
-        self._rewards = Rewards.of(data)
+        self.rewards = Rewards.of(data)
         self._inputs = Expansion.of(data, rng)
         self.groupings = find_groupings(data)
         self._tables = {EMBEDDING: data.prompt_features}
@@ -57,7 +57,7 @@ class JointFit:
         size = max([_TUNING_ROWS, *(_TUNING_ROWS_PER_LEVEL * len(one.rows) for one in self.groupings)])
         rows = data.rows if len(data) <= size else shuffled(data.rows, rng)[:size].sort().values
         terms = self._all_terms(rows[:: 1 + len(rows) // _TUNING_ROWS])
-        rewards = self._rewards.take(rows)
+        rewards = self.rewards.take(rows)
         clicks = rewards.log_odds is not None
         terms = self._with_one_form(terms, rows, rewards)
         untuned = MixedModel(self._components(terms, rows), 1.0 if clicks else _FIRST_NOISE)
@@ -81,8 +81,8 @@ class JointFit:
         inside = torch.zeros(len(self.data), len(rows), device=self.data.device)
         for column, own in enumerate(rows):
             inside[own, column] = 1
-        weights, _ = self._rewards.fitted(self._mixed, inside)
-        return [self._model(column, own) for column, own in zip(self._rewards.unit * weights.T, sentences, strict=True)]
+        weights, _ = self.rewards.fitted(self._mixed, inside)
+        return [self._model(column, own) for column, own in zip(self.rewards.unit * weights.T, sentences, strict=True)]
 
     def _features(self, rows: Tensor) -> dict[str, Tensor]:
         """The parts of z in `Joint`, short of the 1."""
@@ -164,7 +164,7 @@ class JointFit:
         embedding = torch.cat(list(self._tables.values()), 1)
         width = embedding.shape[1] + (0 if sentences is None else 2 * sentences.dim) + 1
         weight = weights.new_zeros(self._inputs.dim, width)
-        weight[-1, -1] = self._rewards.log_odds or 0.0
+        weight[-1, -1] = self.rewards.log_odds or 0.0
         own, quadratic = [], []
         for term, table in tables.items():
             if not isinstance(term.context, Side):
@@ -191,7 +191,7 @@ class JointFit:
             _stacked(own, self._inputs.dim, data.n_prompts, data.device),
             _stacked(quadratic, self._inputs.dim, self._inputs.dim, data.device),
             [self._effects(one, tables, kept) for one in self.groupings if any(term.context is one for term in tables)],
-            data.reward_scaler if self._rewards.log_odds is None else None,
+            data.reward_scaler if self.rewards.log_odds is None else None,
         )
         model.fingerprint = data.fingerprint
         return model

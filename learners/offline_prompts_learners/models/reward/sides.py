@@ -38,7 +38,7 @@ class Expansion(nn.Module):
     @classmethod
     def of(cls, data: Data, rng: torch.Generator) -> Self:
         """With waves over the columns that vary and are no part of an embedding."""
-        columns = torch.where(_is_plain(data) & (data.obs.amax(0) > data.obs.amin(0)))[0].cpu()
+        columns = torch.where(is_plain(data) & (data.obs.amax(0) > data.obs.amin(0)))[0].cpu()
         count = min(_MAX_WAVES, _WAVES_PER_COLUMN * len(columns))
         frequency = torch.zeros(data.obs.shape[1], count)
         if count:
@@ -119,23 +119,23 @@ def context_sides(data: Data, inputs: Tensor) -> list[Side]:
     for start, stop in data.logs.embedding_spans:
         name = "user text" if start < data.user_dim else "query text"
         sides += Side.of(name, inputs, columns[start:stop], data.obs_scaler.scale[start:stop].float())
-    sides += Side.of("user", inputs, features[_is_plain(data) & (features < data.user_dim)])
-    sides += Side.of("query", inputs, features[_is_plain(data) & (features >= data.user_dim)])
+    sides += Side.of("user", inputs, features[is_plain(data) & (features < data.user_dim)])
+    sides += Side.of("query", inputs, features[is_plain(data) & (features >= data.user_dim)])
     if len(waves):
         # Less what a straight line in the features explains, so that the waves' evidence is for the bend alone.
-        straight = append_one(inputs[:, features[_is_plain(data)]]).double().cpu()
+        straight = append_one(inputs[:, features[is_plain(data)]]).double().cpu()
         slopes = torch.linalg.lstsq(straight, inputs[:, waves].double().cpu(), driver="gelsd").solution
         slopes = slopes.float().to(data.device)
         bent = inputs.clone()
         bent[:, waves] -= straight.float().to(data.device) @ slopes
         for side in Side.of("curves", bent, waves, torch.ones_like(waves, dtype=torch.float)):
-            side.basis[torch.cat([features[_is_plain(data)], columns[-1:] + 1])] -= slopes @ side.basis[waves]
+            side.basis[torch.cat([features[is_plain(data)], columns[-1:] + 1])] -= slopes @ side.basis[waves]
             sides.append(side)
     return sides
 
 
-def _is_plain(data: Data) -> Tensor:
-    """(obs_dim,) of bool"""
+def is_plain(data: Data) -> Tensor:
+    """(obs_dim,) of bool: the features that are no part of an embedding."""
     plain = torch.ones(data.obs.shape[1], dtype=torch.bool, device=data.device)
     for start, stop in data.logs.embedding_spans:
         plain[start:stop] = False
