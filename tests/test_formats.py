@@ -1,6 +1,7 @@
 """What users stored with release 0.1.0 opens whole, and gives the same answers.
 
-That release wrote everything under `formats/` but `v2/` and `v3/`, with the answers that it gave. Never regenerate those files.
+That release wrote everything under `formats/` but `v2/` and `v3/`, with the answers that it gave.
+Never regenerate any of them.
 """
 
 import json

@@ -219,3 +219,12 @@ def test_a_stand_in_does_not_remember_the_sentences_that_it_is_tested_on():
         return np.corrcoef(predicted.flatten(), model.logged(data)[tested, 1:].flatten())[0, 1]
 
     assert agreement(fit.model) > 0.2 and abs(agreement(fit.from_rows(data.rows[120:]))) < 0.12
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("clicks", [False, True])
+def test_users_who_recur_on_a_gpu(clicks):
+    truth, logs = recurring_users()
+    logs = logs.replace(reward=logs.reward > 0 if clicks else np.exp(logs.reward / 2), embedding_spans=[(0, 2)])
+    probs = AutoLearner(device="cuda").fit(logs).probs(logs.obs)
+    assert (probs * truth).sum(1).mean() > 0.6 * truth.max(1).mean()

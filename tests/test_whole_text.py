@@ -179,7 +179,7 @@ def test_drafts_are_scored_with_intervals_and_strange_ones_are_marked(newsroom):
     texts = [
         "Why is this fox lost in the barn?",
         "A fox is lost in the barn",
-        "Квартальный отчёт о прибыли",
+        "Квартальный отчёт для банка",
         "buy " * 90,
     ]
     scored = score(newsroom, pd.DataFrame({"sentence": texts}, index=list("wxyz")))

@@ -47,6 +47,7 @@ def features(quick: bool) -> Rows:
     yield "offline-prompts --help", f"{seconds(partial(command, '--help'), repeats=3):.2f} s"
     yield from _environments(8 if quick else 1024)
     yield from _learners(60 if quick else 2000, 3 if quick else 200, PAPERS[2:3] if quick else PAPERS + OURS)
+    yield from _widths(60 if quick else 3000, (4,) if quick else (20, 100, 190, 200, 400))
     for rows in (100,) if quick else (2000, 50_000):
         with tempfile.TemporaryDirectory() as folder:
             yield from _workflow(rows, 5 if quick else 1000, Path(folder), quick)
@@ -81,6 +82,16 @@ def _learners(rows: int, prompts: int, names: tuple[str, ...]) -> Rows:
         yield (
             f"{name}, {rows} rows by {prompts} prompts",
             f"{base:.1f} s; 10x rows {longer / base:.1f}x, 10x prompts {wider / base:.1f}x",
+        )
+
+
+def _widths(rows: int, widths: tuple[int, ...]) -> Rows:
+    for width in widths:
+        env = gym.make(_ENVS["synthetic"], n_prompts=40, user_dim=width // 2, query_dim=width // 2, world_seed=7)
+        logs = op.collect(env, rows)
+        yield (
+            f"AutoLearner, {rows} rows by {width} features",
+            f"{seconds(partial(learners.AutoLearner().fit, logs)):.1f} s",
         )
 
 

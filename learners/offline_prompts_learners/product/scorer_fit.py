@@ -108,9 +108,8 @@ def fit_scorer(
 def _products(data: Data, context: Tensor, dense: Tensor) -> list[_Part]:
     everyone, any_sentence = Side.constant(context), Side.constant(dense)
     vector, length = torch.arange(dense.shape[1] - 1).split(dense.shape[1] - 2)
-    of_sentence = Side.of("meaning", dense, vector, torch.ones(len(vector))) + Side.of(
-        "length", dense, length, dense[0, -1:]
-    )
+    of_sentence = Side.of("meaning", dense, vector, torch.ones(len(vector)))
+    of_sentence += Side.of("length", dense, length, torch.ones(1))
     of_context = context_sides(data, context)
     pairs = [(everyone, any_sentence, Variance(1.0))]
     pairs += [(everyone, side, _TEXT) for side in of_sentence]

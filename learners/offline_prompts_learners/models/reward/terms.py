@@ -46,10 +46,6 @@ class Term:
         """What it knows of the prompt: a side's name, "identity", or nothing."""
         return "" if self.quadratic else "identity" if self.prompt is None else self.prompt.name
 
-    def __str__(self) -> str:
-        context = f"each {self.context.name}" if isinstance(self.context, Grouping) else self.context.name
-        return " by ".join(filter(None, [context, "prompt" if self.prompt is None else self.prompt.name]))
-
 
 def all_terms(data: Data, contexts: list[Side], features: list[Side], groupings: list[Grouping]) -> Iterator[Term]:
     """The first of the `contexts` and of the prompt's `features` is the constant."""
@@ -61,11 +57,12 @@ def all_terms(data: Data, contexts: list[Side], features: list[Side], groupings:
 
     def meets(context: Side | Grouping, feature: Side) -> bool:
         """A text's own sentence mostly restates it, so the two together would only fit the query's level again."""
-        if context.name == "curves" or isinstance(context, Grouping):
-            return feature.name == CHANGE and context.name != "curves" and not (text_query and context.name == "query")
-        if text_query and context.name.startswith("query"):
+        is_text = text_query and context.name.startswith("query")
+        if isinstance(context, Grouping):
+            return feature.name == CHANGE and not is_text
+        if is_text:
             return feature.name in (MEAN_SENTENCE, EMBEDDING)
-        return feature.name != MEAN_SENTENCE
+        return context.name != "curves" and feature.name != MEAN_SENTENCE
 
     yield Term(everyone, every_prompt, _INTERCEPT)
     many = bool(features) and data.n_prompts > MAX_TESTED_PROMPTS
@@ -77,11 +74,10 @@ def all_terms(data: Data, contexts: list[Side], features: list[Side], groupings:
         yield Term(context, every_prompt, _LEVEL)
         if data.n_prompts <= MANY_PROMPTS and not (context.name == "curves" and rows < context.width * data.n_prompts):
             yield Term(context.first(rows // data.n_prompts), None, _INTERACTION)
+        most = _WEIGHTS[0] if context.name == "query text" else weights
         for feature in features:
             if meets(context, feature):
-                yield Term(
-                    *_cut(context, feature, _WEIGHTS[0] if context.name == "query text" else weights), _INTERACTION
-                )
+                yield Term(*_cut(context, feature, most), _INTERACTION)
     for one, other in itertools.combinations(contexts, 2):
         if {one.name.split()[0], other.name.split()[0]} == {"user", "query"}:
             yield Term(*_cut(one, other, min(weights, _MAX_QUADRATIC)), _INTERACTION, quadratic=True)
