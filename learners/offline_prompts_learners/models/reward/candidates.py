@@ -23,8 +23,9 @@ Writers = Sequence[SentenceModel | None]
 Splits = list[tuple[Tensor, Tensor]]  # (train, held-out) rows
 
 OF_SENTENCES = (SENTENCE, CHANGE, MEAN_SENTENCE)
-_PREFER_LINEAR = 1.0
-_BESIDE_SENTENCES = 0.25
+_PREFER_LINEAR = 1.0  # Standard errors.
+_SMALL_BILINEAR = 200  # Weights. Its fit is cubic in them, and the joint model has the same terms.
+_BESIDE_SENTENCES = 0.25  # All else about a prompt adds little if it explains less than this share of what they do.
 _PRESENT = 0.05  # A term counts as found if the chance that it is absent is below this.
 _WORTH_BENDING = 0.01  # The share of variance that context by features must explain, before networks are tried on it.
 _FEW_CONTEXTS = 50  # The joint model has a weight for each of so few, with each prompt.
@@ -112,7 +113,7 @@ def simpler(joint: JointFit, sentences: SentenceModel | None) -> list[Candidate]
     found = share_of(joint, (SENTENCE, CHANGE), with_context=True)
     if joint.groupings or found <= _WORTH_BENDING or not sentences_suffice(joint):
         return []
-    too_large = _too_large(untrained(joint.data, settings, sentences))
+    too_large = _too_large(untrained(joint.data, settings, sentences), _SMALL_BILINEAR)
     return [] if too_large else [FamilyCandidate(settings, preference=2 * _PREFER_LINEAR)]
 
 
@@ -158,5 +159,5 @@ def _is_found(variance: Variance) -> bool:
     return variance.absent < _PRESENT if variance.prior_absent else variance.log_factor > variance.spread
 
 
-def _too_large(model: Family) -> bool:
-    return isinstance(model, Bilinear) and model.weight.numel() > MAX_BILINEAR
+def _too_large(model: Family, weights: int = MAX_BILINEAR) -> bool:
+    return isinstance(model, Bilinear) and model.weight.numel() > weights
