@@ -23,6 +23,7 @@ _CROSS_VALIDATED_ROWS = range(2 * _FOLDS, 1600)  # One split of so few would hol
 _LARGE_LOGS = 20_000  # From here on, a smaller share is enough to hold out.
 _HELD_OUT_OF_SMALL = 0.25
 _HELD_OUT_OF_LARGE = 0.15
+_ANY_EVIDENCE = 2.0  # Standard errors. If no model has so much, nothing has earned the joint model's place.
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,14 +78,16 @@ def select_models(
     tried = [candidate for candidate, _ in trials]
     held_out = _held_out(data, [models for _, models in trials], splits, reference)
 
+    evidence = held_out.t_statistics([])
     chosen = held_out.forward_selection(np.array([one.preference for one in tried]))
+    if joint is not None and evidence.max() < _ANY_EVIDENCE:
+        chosen = [0]
     on_effect, on_level, constant = held_out.weights(chosen)
     # From standard units to the reward's own, in which the models' levels each include the mean.
     constant = float(data.reward_scaler.scale) * constant + float(data.reward_scaler.mean) * (1 - on_level.sum())
     if joint is not None and chosen == [0]:  # The evidence has scaled it better than one split can.
         on_effect, on_level, constant = np.ones(1), np.ones(1), 0.0
 
-    evidence = held_out.t_statistics([])
     matter = suffice = bool(evidence.max() > SIGNIFICANT)
     if joint is not None:
         matter = share_of(joint, candidates.OF_SENTENCES) > 0
