@@ -138,12 +138,22 @@ def test_counted_trials_give_the_z_tests_interval(shown, tmp_path):
 
 @pytest.mark.parametrize(
     ("shown", "clicks", "message"),
-    [(10, 11, "'clicks', row 2: 11.0 is not a count"), (10, 0.5, "not a count"), (-1, 0, "'shown', row 2")],
+    [(10, 11, "'clicks', row 2: 11 is not a count"), (10, 0.5, "not a count"), (-1, 0, "'shown', row 2")],
 )
 def test_impossible_counts_are_named(shown, clicks, message):
     table = pd.DataFrame({"prompt": ["a", "b"], "shown": [50, shown], "clicks": [3, clicks]})
     with pytest.raises(ValueError, match=message):
         learn(table, reward="clicks", trials="shown")
+
+
+def test_a_row_with_no_trials_is_skipped_and_blank_clicks_need_a_rule():
+    table = pd.DataFrame({"prompt": list("abab"), "shown": [50, 50, 0, 30], "clicks": [5, 10, None, 0]})
+    assert learn(table, reward="clicks", trials="shown").report.prompts["rows"].tolist() == [50, 80]
+    table.loc[3, "clicks"] = None
+    with pytest.raises(ValueError, match="missing_feedback"):
+        learn(table, reward="clicks", trials="shown")
+    for rule, rows in (("zero", 80), ("drop", 50)):
+        assert learn(table, reward="clicks", trials="shown", missing_feedback=rule).report.prompts["rows"]["b"] == rows
 
 
 ANIMALS = ["cat", "dog", "horse", "fox", "owl", "goat", "bear", "mouse", "whale", "tiger", "duck", "wolf"]
@@ -202,10 +212,20 @@ def test_the_score_command_ranks_drafts(newsroom, tmp_path):
     assert "row 1: the sentence is empty" in command("score", newsroom, tmp_path / "drafts.csv", check=False).stderr
 
 
+def test_a_file_of_one_column_keeps_its_texts_whole_and_junk_ranks_last(newsroom, tmp_path):
+    texts = ["A fox; a barn | a story", "Why, fox, are you lost; in the barn?", "why? " * 80]
+    (tmp_path / "drafts.csv").write_text("\n".join(["Headline", *texts]))
+    scored = score(newsroom, tmp_path / "drafts.csv")
+    assert scored["Headline"].str.strip().tolist() == [text.strip() for text in texts]
+    assert (scored["score_upper"] - scored["score_lower"]).min() > 0.005
+    drafts = pd.DataFrame({"prompt": ["junk", "plain"], "sentence": [texts[2], "A fox is lost in the barn"]})
+    assert score(newsroom, drafts, by="prompt")["prompt"].tolist() == ["plain", "junk"]
+
+
 def test_a_cost_is_scored_as_a_cost_and_a_policy_with_no_sentences_says_so():
     logs = headlines(np.random.default_rng(2), 40).rename(columns={"clicks": "cost", "headline": "sentence"})
     drafts = pd.DataFrame(
-        {"prompt": ["ask", "tell"], "sentence": ["Why is this owl lost in the city?", "A owl is lost"]}
+        {"prompt": ["ask", "tell"], "sentence": ["Why is this owl lost in the city?", "A owl is lost in the city"]}
     )
     ranked = score(learn(logs, reward="cost").chooser, drafts, by="prompt")
     assert ranked["prompt"].tolist() == ["tell", "ask"] and ranked["score"][1] == pytest.approx(320, rel=0.1)

@@ -34,10 +34,18 @@ class ReplayTable:
         query: Sequence[str] | None = None,
         context: str | None = None,
         split_by: str | None = None,
+        missing_feedback: str | None = None,
         encoder: str = DEFAULT_ENCODER,
     ) -> None:
         layout = Layout(
-            prompt=prompt, reward=reward, sentence=sentence, user=user, query=query, time="none", minimise=False
+            prompt=prompt,
+            reward=reward,
+            sentence=sentence,
+            user=user,
+            query=query,
+            time="none",
+            minimise=False,
+            missing_feedback=missing_feedback,
         )
         logs = open_logs(table, layout)
         rows = logs.table
@@ -57,7 +65,7 @@ class ReplayTable:
         if not self._size.all():
             lacking, unmet = np.argwhere(self._size == 0)[0]
             raise ValueError(
-                f"every context must meet every prompt, but {np.mean(self._size == 0):.0%} of the pairs have no row. "
+                f"every context must meet every prompt, but {np.sum(self._size == 0)} of the pairs have no row. "
                 f"The context of row {rows.index[first[lacking]]} has none for {names[unmet]!r}"
             )
         self._start = self._size.cumsum().reshape(self._size.shape) - self._size

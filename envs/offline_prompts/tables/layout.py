@@ -73,8 +73,7 @@ def open_logs(source: Source | Sequence[Source], layout: Layout, usual: dict[str
     if "trials" in names:
         if goal.guardrails:
             raise ValueError("`guardrail=` needs a row for each request, so it does not go with `trials=`")
-        counted, rated = settle_missing(table[names["reward"]], layout.missing_feedback)
-        table = as_rates(table.assign(**{names["reward"]: counted})[counted.notna().to_numpy()], names)
+        table = as_rates(table, names, layout.missing_feedback)
     metric, rated = settle_missing(table[names["reward"]], layout.missing_feedback)
     if layout.feedback is None and not rated.all():
         notes.append(f"{(~rated).sum()} of {len(table)} log rows had no feedback{FATES[layout.missing_feedback]}.")

@@ -4,24 +4,29 @@ import glob
 import gzip
 import io
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import duckdb
 import pandas as pd
 
 from offline_prompts.storage import replacing
+from offline_prompts.tables.columns import find_column
 from offline_prompts.tables.dsjson import read_dsjson
 
 MAX_BYTES = 4 * 2**30
+_LONGEST_NAME = 1000
+_NO_SEPARATOR = "\x1f"  # No text holds it.
 # A spreadsheet would run such a cell as a formula, so it is written, and read, with an apostrophe before it.
 _FORMULA = r"'*[=+\-@\t\r]"
 _NUMBER = r"[+-]?[\d.]+(?:[eE][+-]?\d+)?"
 
 
-def read_table(source: str | Path | pd.DataFrame) -> pd.DataFrame:
+def read_table(source: str | Path | pd.DataFrame, lone: Sequence[str] = ()) -> pd.DataFrame:
     """A DataFrame, or a CSV, TSV, JSON Lines, DSJSON or Parquet file, gzipped or not. Empty rows are dropped.
 
     The index is the row's number in the data, from 1, for messages. CSV cells stay text: see `columns`.
+    A CSV whose first line is one of the names in `lone` has only that column, whatever separators its texts hold.
     """
     if isinstance(source, pd.DataFrame):
         table, name = source.set_axis(range(1, len(source) + 1)), "the table"
@@ -32,7 +37,7 @@ def read_table(source: str | Path | pd.DataFrame) -> pd.DataFrame:
         if not 0 < (size := path.stat().st_size) <= MAX_BYTES:
             raise ValueError(f"{path} is over the limit of {MAX_BYTES // 2**30} GB" if size else f"{path} is empty")
         try:
-            table = _read_file(path)
+            table = _read_file(path, lone)
         except (duckdb.Error, OSError, EOFError, ValueError) as error:
             lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith("Original Line")]
             cause = (
@@ -86,7 +91,7 @@ def _kind(path: Path) -> str:
     }.get(suffix, "csv")
 
 
-def _read_file(path: Path) -> pd.DataFrame:
+def _read_file(path: Path, lone: Sequence[str]) -> pd.DataFrame:
     kind, pattern = _kind(path), glob.escape(str(path.resolve()))
     with path.open("rb") as file:
         zipped = file.read(2) == b"\x1f\x8b"
@@ -94,7 +99,9 @@ def _read_file(path: Path) -> pd.DataFrame:
     with duckdb.connect() as db, gzip.open(path) if zipped else path.open("rb") as file:
         db.execute("SET enable_progress_bar = false")
         if kind == "csv":
-            return _read_csv(db, pattern, options)
+            first_line = file.readline(_LONGEST_NAME).decode("utf-8-sig", "replace").strip().strip('"')
+            is_lone = bool(lone) and find_column([first_line], *lone, required=False)
+            return _read_csv(db, pattern, f"{options}, sep = '{_NO_SEPARATOR}'" if is_lone else options)
         if kind == "parquet":
             table = pd.read_parquet(file)
         elif re.search(rb'"_label_?(cost|Action|Index)"', file.read(2**20)):

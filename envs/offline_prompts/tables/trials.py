@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from offline_prompts.tables.columns import as_numbers, as_text, refuse
+from offline_prompts.tables.feedback import settle_missing
 
 _MAX_PIECES = 100_000  # Up to this many trials in all, each becomes a row.
 _MAX_TRIALS = 10**9 - 1  # In one row: the most that NumPy draws a hypergeometric number from.
@@ -13,14 +14,17 @@ _DRAWS_PER_PROMPT = 2
 _MIN_DRAWS = 20
 
 
-def as_rates(table: pd.DataFrame, names: dict[str, str]) -> pd.DataFrame:
+def as_rates(table: pd.DataFrame, names: dict[str, str], missing_feedback: str | None = None) -> pd.DataFrame:
     """The rows that had trials, with the reward as a rate, and cut into pieces from which its noise can be told.
 
     A row with a sentence of its own stays whole: however many read it, it is one draw of what its prompt writes.
     """
     trials = as_numbers(table[names["trials"]], required=True)
-    count = as_numbers(table[names["reward"]], required=True)
     refuse(table[names["trials"]], (trials % 1 != 0) | ~trials.between(0, _MAX_TRIALS), "{} is not a count under 1e9")
+    count = as_numbers(table[names["reward"]])
+    count, _ = settle_missing(count.mask(count.isna() & (trials == 0), 0), missing_feedback)
+    trials = trials.where(count.notna(), 0)
+    count = count.fillna(0)
     problem = f"{{}} is not a count from 0 to the row's {names['trials']!r}"
     refuse(table[names["reward"]], (count % 1 != 0) | ~count.between(0, trials), problem)
     if not trials.any():

@@ -15,6 +15,9 @@ from offline_prompts_learners.evaluation.ab_table import CONFIDENCE
 from offline_prompts_learners.product.chooser import Chooser
 from offline_prompts_learners.product.scorer import Scorer, Texts
 
+_MOSTLY = 0.5
+_RESULTS = ("sentences", "score", "score_lower", "score_upper", "unfamiliar")
+
 
 def score(
     policy: str | Path | Chooser, table: Source, *, sentence: str | None = None, by: str | None = None
@@ -23,14 +26,15 @@ def score(
 
     `unfamiliar` marks a sentence that is unlike any that was logged, whose score is a guess. Any feature of the
     policy that the table lacks is taken at its logged mean. With `by`, a column such as the draft's name,
-    there is one row for each of its values, best first, with means over its sentences.
+    there is one row for each of its values, with means over its sentences. The best come first, and after
+    all others any that are mostly unfamiliar.
     """
     chooser = policy if isinstance(policy, Chooser) else Chooser.load(policy)
     featuriser, scorer = chooser.featuriser, chooser.scorer
     if scorer is None:
         raise ValueError("this policy cannot score: learn again, from logs with 20 or more rows that have a sentence")
-    rows = read_table(table)
     names = [sentence] if sentence else [featuriser.names["sentence"], "sentence"]
+    rows = read_table(table, lone=names)
     sentences = as_text(rows[find_column(rows, *names)])
     refuse(sentences, sentences.isna(), "the sentence is empty")
     obs = _observations(featuriser, rows)
@@ -46,6 +50,8 @@ def score(
         rows = rows.assign(**columns, unfamiliar=np.concatenate(unfamiliar))
         return rows.set_axis(table.index) if isinstance(table, pd.DataFrame) else rows.reset_index(drop=True)
     labels = as_text(rows[find_column(rows, by)], verbatim=True)
+    if labels.name in _RESULTS:
+        raise ValueError(f"the result has a column {labels.name!r} of its own: rename the one that `by=` names")
     refuse(labels, labels.isna(), "the draft has no name")
     draft, drafts = pd.factorize(labels)
     count = np.bincount(draft)
@@ -53,7 +59,8 @@ def score(
         {labels.name: drafts, "sentences": count, **_intervals(scorer, np.concatenate(scores), draft)}
     )
     summary["unfamiliar"] = np.bincount(draft, np.concatenate(unfamiliar)) / count
-    return summary.sort_values("score", ascending=minimise, kind="stable", ignore_index=True)
+    order = np.lexsort([summary["score"] * (1 if minimise else -1), summary["unfamiliar"] > _MOSTLY])
+    return summary.iloc[order].reset_index(drop=True)
 
 
 def _observations(featuriser: Featuriser, rows: pd.DataFrame) -> np.ndarray:

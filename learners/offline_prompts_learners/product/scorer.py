@@ -62,7 +62,7 @@ class Scorer:
     origin: float
     scale: float
     is_rate: bool
-    rewards: list[float]  # The least and the most that were logged, which no prediction goes beyond.
+    rewards: list[float]  # The least and the most that were logged. They tell if the reward has bounds.
     unexplained: float
     # A sentence is like the logged ones if it is near one of these `examples`, and its length and wording are usual.
     examples: np.ndarray
@@ -84,7 +84,10 @@ class Scorer:
 
     def reward(self, score: np.ndarray) -> np.ndarray:
         linear = self.origin + self.scale * score
-        return np.clip(expit(linear) if self.is_rate else linear, min(self.rewards), max(self.rewards))
+        least, most = self.rewards
+        if self.is_rate or least < 0:
+            return expit(linear) if self.is_rate else linear
+        return linear.clip(0, 1 if most <= 1 else None)
 
     def unfamiliar(self, texts: Texts) -> np.ndarray:
         """(n,) of bool"""
