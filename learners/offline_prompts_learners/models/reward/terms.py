@@ -25,6 +25,9 @@ _WEIGHTS = (512, 6144)
 _MAX_QUADRATIC = 1024
 _WEIGHTS_PER_ROW = 4  # Of a term that has weights for each level or prompt, which cost far less.
 _MAX_SLOPES = 32  # For each level.
+# What a prompt writes for a new text is known only on average. A term for the logged sentence sharpens each prompt's
+# mean, but hides whatever the prompt does for some texts alone. With this many rows a prompt, the second matters more.
+_ROWS_WITHOUT_SENTENCE = 200
 
 SENTENCE = "sentence"
 CHANGE = "change in the sentence"  # From the query's usual one.
@@ -65,10 +68,11 @@ def all_terms(data: Data, contexts: list[Side], features: list[Side], groupings:
         return context.name != "curves" and feature.name != MEAN_SENTENCE
 
     yield Term(everyone, every_prompt, _INTERCEPT)
+    rows_suffice = rows >= _ROWS_WITHOUT_SENTENCE * data.n_prompts
     many = bool(features) and data.n_prompts > MAX_TESTED_PROMPTS
     yield Term(everyone, None, _INTERACTION if many else _IDENTITY)
     for feature in features:
-        if feature.name != SENTENCE:
+        if feature.name != SENTENCE and not (feature.name == CHANGE and text_query and rows_suffice):
             yield Term(everyone, feature, _INTERACTION if many else _FEATURE)
     for context in contexts:
         yield Term(context, every_prompt, _LEVEL)
