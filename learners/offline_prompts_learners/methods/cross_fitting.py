@@ -54,8 +54,8 @@ class StandIns:
     def interaction(self, study: Study, rng: torch.Generator, means: list[Tensor]) -> float:
         """A t statistic: how surely the models' guesses at who likes which prompt predict rewards they did not see.
 
-        `means` has each model's (n_prompts,) mean prediction, in the
-        rewards' units. Everything is centred under the logging policy, so that only the draw of the prompt moves it.
+        `means` has each model's (n_prompts,) mean prediction, in the rewards' units. Everything is centred under the
+        logging policy, so that only the draw of the prompt moves it.
         """
         data = study.data
         scale = float(data.reward_scaler.scale)
