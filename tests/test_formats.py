@@ -114,5 +114,6 @@ def test_benchmark_results_of_version_1_are_not_run_again(tmp_path):
     list(bench(["default"], tmp_path, Options(quick=True, seeds=1), workers=1))
     old, new = ((folder / "runs.jsonl").read_text("utf-8").splitlines() for folder in (V1 / "bench", tmp_path))
     assert new[: len(old)] == old and {json.loads(line)["job"]["method"] for line in new[len(old) :]} == set(rivals())
-    old, new = ((folder / "default.md").read_text("utf-8").splitlines()[2:] for folder in (V1 / "bench", tmp_path))
+    old, new = ((folder / "default.md").read_text("utf-8").splitlines() for folder in (V1 / "bench", tmp_path))
+    del old[1], new[1]  # The rule under the header, whose length is that of the longest name.
     assert [line.split() for line in new[: len(old)]] == [line.split() for line in old]

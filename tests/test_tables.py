@@ -236,7 +236,10 @@ def test_other_libraries_dictionaries_round_trip(easy_logs):
     worded = tables.from_logged_feedback(
         feedback | {"query": ["Alien", "Heat"] * 1000}, {"action_list": list("abcdefghijkl")}
     )
-    assert len(np.unique(worded.query, axis=0)) == 2 and worded.prompt_text[1] == "b"
+    # Two texts span one direction each in meaning, wording and length.
+    assert (
+        worded.query.shape == (2000, 3) and len(np.unique(worded.query, axis=0)) == 2 and worded.prompt_text[1] == "b"
+    )
 
 
 def test_the_dictionaries_that_the_authors_code_writes():
