@@ -1,5 +1,6 @@
 """What an experiment is: labelled jobs, and a way to sum up their results."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +32,13 @@ class Options:
 
     def seed_range(self, usual: int) -> range:
         return range(self.seeds or (2 if self.quick else usual))
+
+    def table_problems(self) -> dict[str, dict[str, Any]]:
+        """Each table's, by name. Results are kept under a hash of its contents."""
+        return {
+            path.name.split(".")[0]: {"table": str(path), "content": hashlib.sha256(path.read_bytes()).hexdigest()}
+            for path in self.tables
+        }
 
     def problem(self, **settings: Any) -> dict[str, Any]:
         if self.quick:

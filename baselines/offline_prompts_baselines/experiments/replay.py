@@ -1,6 +1,5 @@
 """Every learner on tables of real rewards, by its regret to the best single prompt on held-out contexts."""
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -23,15 +22,13 @@ _BEST_LOGGED = "The best prompt on the logged contexts"
 
 
 def problems(options: Options) -> dict[str, dict[str, Any]]:
-    """Each table's, by name. Results are kept under a hash of its contents."""
+    """Each table's, by name, with the column to split by if it has that."""
     if not options.tables:
         raise ValueError("this experiment needs one or more tables of real rewards: name their files after it")
-    found = {}
-    for path in options.tables:
-        problem = {"env": "replay", "table": str(path), "content": hashlib.sha256(path.read_bytes()).hexdigest()}
-        if options.split_by and find_column(read_table(path), options.split_by, required=False):
+    found = {name: {"env": "replay", **problem} for name, problem in options.table_problems().items()}
+    for problem in found.values():
+        if options.split_by and find_column(read_table(problem["table"]), options.split_by, required=False):
             problem["split_by"] = options.split_by
-        found[path.name.split(".")[0]] = problem
     return found
 
 

@@ -1,6 +1,5 @@
 """Whether reports can be trusted on logs as teams make them: coverage, false verdicts, width, and what gets served."""
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -78,9 +77,7 @@ def _jobs(options: Options) -> Labelled:
     cells: dict[str, Job] = {name: {"problem": {"scenario": name}} for name in (_QUICK if options.quick else SCENARIOS)}
     if not options.quick:
         cells["smooth, not bilinear"] = {"problem": _SMOOTH, "rows": 4000}
-    for path in options.tables:
-        content = hashlib.sha256(path.read_bytes()).hexdigest()
-        cells[path.name.split(".")[0]] = {"problem": {"table": str(path), "content": content}}
+    cells |= {name: {"problem": problem} for name, problem in options.table_problems().items()}
     return [
         ({"logs": name}, {"kind": "verdict", **job, "seed": seed})
         for name, job in cells.items()

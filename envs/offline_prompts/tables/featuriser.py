@@ -93,7 +93,7 @@ class Featuriser:
         if not self.sentence or logs.unrated.empty:
             return None
         table = logs.unrated
-        action = pd.Index([identity(text) for text in self.prompts]).get_indexer(as_text(table[logs.names["prompt"]]))
+        action = _places(table[logs.names["prompt"]], self.prompts)
         usable = np.flatnonzero((action >= 0) & as_text(table[logs.names["sentence"]]).notna())
         rows = np.sort(np.random.default_rng(0).permutation(usable)[:_UNRATED_ROWS])
         table = table.iloc[rows]
@@ -186,7 +186,12 @@ def _user_hashes(user_id: pd.Series) -> np.ndarray:
     return np.where(text.isna(), -1 - np.arange(len(text)), hashes.astype(np.int64))
 
 
+def _places(logged: pd.Series, prompts: list[str]) -> np.ndarray:
+    """Each row's index into `prompts`, or -1."""
+    return pd.Index([identity(text) for text in prompts]).get_indexer(as_text(logged))
+
+
 def _actions(logged: pd.Series, prompts: list[str]) -> np.ndarray:
-    action = pd.Index([identity(text) for text in prompts]).get_indexer(as_text(logged))
+    action = _places(logged, prompts)
     refuse(logged, action < 0, "{} is not one of the candidate prompts")
     return action

@@ -68,8 +68,10 @@ def _observations(featuriser: Featuriser, rows: pd.DataFrame) -> np.ndarray:
     parts = [np.empty((len(rows), 0), np.float32)]
     for feature in featuriser.user + featuriser.query:
         name = find_column(rows, feature.name, required=False)
-        absent = np.full((len(rows), sum(feature.widths)), np.nan, np.float32)
-        parts.append(absent if name is None else feature.table(rows[name], featuriser.encode))
+        if name is None:
+            parts.append(np.full((len(rows), sum(feature.widths)), np.nan, np.float32))
+        else:
+            parts.append(feature.table(rows[name], featuriser.encode))
     return np.concatenate(parts, axis=1)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from offline_prompts.bandit import chunks
 from offline_prompts_learners.data import Data, to_tensor
 from offline_prompts_learners.models.sentences import SentenceModel
+from offline_prompts_learners.nn.scaling import Standardise
 from offline_prompts_learners.policies import OverPrompts
 
 
@@ -42,6 +43,20 @@ class FittedModel(OverPrompts):
         """The result of `forward`, in the units of `data.reward`."""
         scaler = data.reward_scaler
         return output.add(self.origin - float(scaler.mean)).div_(float(scaler.scale))
+
+
+class ScoreModel(FittedModel):
+    """Its score is in the standard units of `rewards`, or if that is None, the log-odds of a click."""
+
+    rewards: Standardise | None
+
+    @property
+    def origin(self) -> float:
+        return 0.0 if self.rewards is None else float(self.rewards.mean)
+
+    def _as_reward(self, score: Tensor) -> Tensor:
+        """Less `origin`."""
+        return score.sigmoid() if self.rewards is None else score * self.rewards.scale.float()
 
 
 class ExternalModel(FittedModel):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from offline_prompts_learners.data import Data
-from offline_prompts_learners.models.reward.base import FittedModel
+from offline_prompts_learners.models.reward.base import ScoreModel
 from offline_prompts_learners.models.reward.levels import Grouping, Levels
 from offline_prompts_learners.models.sentences import SentenceModel
 from offline_prompts_learners.nn.descent import AdamW
@@ -28,7 +28,7 @@ _PENALTY = {"taste": 0.004, "content": 0.025, "own": 1.1, "tastes": 0.15, "offse
 
 
 @stored_as("Factors")
-class Factors(FittedModel):
+class Factors(ScoreModel):
     """reward = mean + exp(gain) * taste . (change `content` + own[a] + offset), for the change in the sentence.
 
     The taste is linear in the user's features. Each of the `levels` adds to the gain, and to the offset if it is a
@@ -57,10 +57,6 @@ class Factors(FittedModel):
             shapes[f"gains {place}"] = (one.count + 1, 1)
         self.weights = nn.ParameterDict({name: torch.zeros(shape) for name, shape in shapes.items()})
 
-    @property
-    def origin(self) -> float:
-        return float(self.rewards.mean)
-
     def forward(
         self, obs: Tensor, prompts: Tensor, sentence: Tensor | None = None, noise: Tensor | None = None
     ) -> Tensor:
@@ -70,7 +66,7 @@ class Factors(FittedModel):
         score = dot_with_table(taste, self.weights["own"], prompts) + (taste * offset).sum(1, keepdim=True)
         score += self.sentences.liked(for_sentence, query, prompts, sentence, noise)
         score -= self.sentences.liked(for_sentence, query, prompts.new_full((1, 1), self.n_prompts))
-        return score.mul_(self.rewards.scale.float())
+        return self._as_reward(score)
 
     def user(self, obs: Tensor) -> Tensor:
         """(b, user_dim + 1)"""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from offline_prompts_learners.models.reward.base import FittedModel
+from offline_prompts_learners.models.reward.base import ScoreModel
 from offline_prompts_learners.models.sentences import SentenceModel
 from offline_prompts_learners.nn.layers import Dense, append_one, buffer, dot_with_prompts, lookup, mlp, order_by_query
 from offline_prompts_learners.nn.scaling import Standardise
@@ -50,11 +50,10 @@ class Features(nn.Module):
         return torch.cat([lookup(self.embedding, prompts).expand(len(sentence), -1, -1), sentence], -1)
 
 
-class Family(FittedModel):
+class Family(ScoreModel):
     """A `score` of the context and the prompt's `features`, less each prompt's `penalty`.
 
-    The score is in the standard units of `rewards`, or if that is None, the log-odds of a click. With `ids`, each
-    prompt also has weights of its own, in `own`.
+    With `ids`, each prompt also has weights of its own, in `own`.
     """
 
     own: Tensor
@@ -84,10 +83,6 @@ class Family(FittedModel):
         """(b, k)"""
         raise NotImplementedError
 
-    @property
-    def origin(self) -> float:
-        return 0.0 if self.rewards is None else float(self.rewards.mean)
-
     def forward(
         self, obs: Tensor, prompts: Tensor, sentence: Tensor | None = None, noise: Tensor | None = None
     ) -> Tensor:
@@ -98,8 +93,7 @@ class Family(FittedModel):
             score = torch.empty(len(obs), prompts.shape[1], device=obs.device)
             for rows in order_by_query(obs[:, self.user_dim :]).split(rows_at_once):
                 score[rows] = self.score(obs[rows], *of_rows(rows, prompts, sentence), noise)
-        reward = score.sigmoid() if self.rewards is None else score * self.rewards.scale.float()
-        return reward - self.penalty.take(prompts)
+        return self._as_reward(score) - self.penalty.take(prompts)
 
 
 def of_rows(rows: Tensor, prompts: Tensor, sentence: Tensor | None) -> tuple[Tensor, Tensor | None]:

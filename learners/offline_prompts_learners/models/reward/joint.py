@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from offline_prompts_learners.models.reward.base import FittedModel
+from offline_prompts_learners.models.reward.base import ScoreModel
 from offline_prompts_learners.models.reward.levels import Levels
 from offline_prompts_learners.models.reward.sides import Expansion
 from offline_prompts_learners.models.sentences import SentenceModel
@@ -37,13 +37,11 @@ class LevelEffects(nn.Module):
 
 
 @stored_as("Joint")
-class Joint(FittedModel):
+class Joint(ScoreModel):
     """With x the context's `inputs`, and z the prompt's `embedding`, its sentence s, s less the query's usual one, 1:
 
-        taste = x weight + taste[level]
-        score = taste . z + x own[a] + own[level, a] + x quadratic x + x . slopes[level]
-
-    The score is in the standard units of `rewards`, or if that is None, the log-odds of a click.
+    taste = x weight + taste[level]
+    score = taste . z + x own[a] + own[level, a] + x quadratic x + x . slopes[level]
     """
 
     def __init__(
@@ -71,10 +69,6 @@ class Joint(FittedModel):
         self.obs_dim = len(inputs.frequency)
         self.n_prompts = len(embedding)
 
-    @property
-    def origin(self) -> float:
-        return 0.0 if self.rewards is None else float(self.rewards.mean)
-
     def forward(
         self, obs: Tensor, prompts: Tensor, sentence: Tensor | None = None, noise: Tensor | None = None
     ) -> Tensor:
@@ -99,4 +93,4 @@ class Joint(FittedModel):
             common -= self.sentences.liked(for_change, query, prompts.new_full((1, 1), self.n_prompts))
             score += self.sentences.liked(for_whole + for_change, query, prompts, sentence, noise)
         score += common
-        return score.sigmoid_() if self.rewards is None else score.mul_(self.rewards.scale.float())
+        return self._as_reward(score)

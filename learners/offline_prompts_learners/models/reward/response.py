@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+import pandas as pd
 import torch
-from scipy.stats import rankdata
 from torch import Tensor
 
 from offline_prompts_learners.data import Data, to_tensor
@@ -97,7 +97,7 @@ def _tempered(data: Data) -> Tensor:
     logged = count > 0
     if data.levelled or logged.sum() < _PROMPTS_TO_COMPARE_RANKS or data.reward.pow(3).mean().abs() < _SKEWED:
         return data.reward
-    rank = to_tensor(rankdata(data.logs.reward), data.device)
+    rank = to_tensor(pd.Series(data.logs.reward).rank().to_numpy(), data.device)
     both = torch.stack([data.reward, ((rank - rank.mean()) / rank.std()).float()])
     means = both.new_zeros(2, data.n_prompts).index_add_(1, data.action, both)[:, logged] / count[logged]
     agreement = means.corrcoef()[0, 1].nan_to_num().clamp_min(0)

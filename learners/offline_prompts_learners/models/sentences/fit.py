@@ -29,11 +29,9 @@ class _Examples(NamedTuple):
     sentence: Tensor  # (m, dim)
 
 
-def fit_sentences(
-    data: Data, rng: torch.Generator, llm: BudgetedLLM | None = None, unrated: Unrated | None = None
-) -> SentenceModel:
+def fit_sentences(data: Data, rng: torch.Generator, llm: BudgetedLLM | None = None) -> SentenceModel:
     """Spends the budget of `llm`, unless less covers every pair of a logged query and a prompt."""
-    return SentenceFit(data, rng, llm, unrated).model
+    return SentenceFit(data, rng, llm, None).model
 
 
 class SentenceFit:

@@ -48,10 +48,6 @@ class SentenceModel(nn.Module):
         self.noise = buffer(torch.zeros(()))
 
     @property
-    def _probe(self) -> Tensor:
-        return normal((self.queries.shape[1], _PROBES), seeded(0), self.queries.device).double()
-
-    @property
     def unit(self) -> float:
         """The length, in the embeddings' own units, of one standard unit."""
         return float(self.outputs.scale[0])
@@ -122,7 +118,8 @@ class SentenceModel(nn.Module):
 
     def _recognise(self, query: Tensor) -> tuple[Tensor, Tensor]:
         """For (b, query_dim) standardised queries: the nearest remembered one, and whether it is the same."""
-        keys, remembered = (part.double() @ self._probe for part in (query, self.queries))
+        probe = normal((query.shape[1], _PROBES), seeded(0), query.device).double()
+        keys, remembered = (part.double() @ probe for part in (query, self.queries))
         nearest = torch.addmm(remembered.square().sum(1), keys, remembered.T, alpha=-2).min(1).indices
         return nearest, (query - self.queries[nearest]).norm(dim=1) < _SAME_QUERY
 
