@@ -8,6 +8,8 @@ from offline_prompts_learners.evaluation.study import Study
 from offline_prompts_learners.models.cloning import fit_clone
 from offline_prompts_learners.models.logging_policy import offers_at_least
 from offline_prompts_learners.models.reward import FittedModel
+from offline_prompts_learners.models.reward.blend import Blend
+from offline_prompts_learners.models.reward.interpolated import interpolated
 from offline_prompts_learners.models.sentences import SentenceModel
 from offline_prompts_learners.nn.sampling import draw_rows
 from offline_prompts_learners.policies import FixedPolicy, TorchPolicy
@@ -38,6 +40,12 @@ def logged_or_alike(data: Data, sentences: SentenceModel | None) -> Tensor:
 def _gaps(written: Tensor, logged: Tensor) -> Tensor:
     """(k,): from each of the (k, dim) `written` sentences to the nearest logged one."""
     return torch.cat([torch.cdist(part, logged).amin(1) for part in written.split(_PROMPTS_AT_ONCE)])
+
+
+def ranker(data: Data, model: Blend, candidates: Tensor) -> FittedModel:
+    """What a policy orders the `candidates` by: as `model` does, and as quickly as can be."""
+    spread_out = data.obs[:: 1 + len(data) // _context_count(data.n_prompts)]
+    return interpolated(model.for_ranking(), torch.cat([spread_out[::2], spread_out[1::2]]), candidates)
 
 
 def mean_scores(data: Data, rng: torch.Generator, model: FittedModel) -> Tensor:

@@ -15,7 +15,7 @@ from offline_prompts_learners.evaluation.row_policy import RowPolicy
 from offline_prompts_learners.evaluation.study import Study
 from offline_prompts_learners.evaluation.trial import Arm
 from offline_prompts_learners.limits import Limits
-from offline_prompts_learners.methods.candidates import context_support, mean_scores, shortlist
+from offline_prompts_learners.methods.candidates import context_support, mean_scores, ranker, shortlist
 from offline_prompts_learners.methods.cross_fitting import StandIns
 from offline_prompts_learners.models.reward.means import PromptMeans
 from offline_prompts_learners.policies import EpsilonGreedyPolicy
@@ -89,15 +89,15 @@ class Contenders:
         support = context_support(study, rng)
         fold = stand_ins.fold.cpu().numpy()
         level = float(data.reward_scaler.mean)
-        rankers = [model.for_ranking() for model in stand_ins.models]
-        means = [mean_scores(data, rng, ranker) for ranker in rankers]
+        rankers = [ranker(data, model, candidates) for model in stand_ins.models]
+        means = [mean_scores(data, rng, model) for model in rankers]
 
         def for_everyone(effect: Tensor) -> EpsilonGreedyPolicy:
             return EpsilonGreedyPolicy(PromptMeans.of(data, effect, level), explore, candidates, support, limits)
 
         *folded, personalised = (
-            EpsilonGreedyPolicy(ranker, explore, shortlist(data, rng, ranker, candidates, mean), support, limits)
-            for ranker, mean in zip(rankers, means, strict=True)
+            EpsilonGreedyPolicy(model, explore, shortlist(data, rng, model, candidates, mean), support, limits)
+            for model, mean in zip(rankers, means, strict=True)
         )
         *folded_singles, final_single = map(for_everyone, means)
         rival = Contender(final_single, folded_singles, fold)
