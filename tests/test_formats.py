@@ -1,6 +1,6 @@
 """What users stored with release 0.1.0 opens whole, and gives the same answers.
 
-That release wrote everything under `formats/` but `v2/` and `v3/`, with the answers that it gave.
+That release wrote everything under `formats/` but `v2/` and later, with the answers that it gave.
 Never regenerate any of them.
 """
 
@@ -84,9 +84,10 @@ def test_a_teams_policy_of_version_3_chooses_and_scores():
         assert scored[name].to_numpy() == pytest.approx(expected[name], abs=0.01)  # Processors round differently.
 
 
-def test_models_of_version_3_predict_as_they_did():
-    expected = np.load(STORED / "v3" / "blend.npz")
-    assert load_policy(STORED / "v3" / "blend").model.predict(expected["obs"]) == pytest.approx(expected["q"], abs=1e-4)
+@pytest.mark.parametrize("name", ["v3/blend", "v4/interpolated"])
+def test_later_models_predict_as_they_did(name):
+    expected = np.load(STORED / f"{name}.npz")
+    assert load_policy(STORED / name).model.predict(expected["obs"]) == pytest.approx(expected["q"], abs=1e-4)
 
 
 def test_a_world_of_version_1():

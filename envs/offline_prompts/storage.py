@@ -12,7 +12,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-VERSIONS = {"logs": 3, "policy": 3, "world": 1, "featuriser": 3, "scorer": 1, "build step": 1, "wide embeddings": 1}
+VERSIONS = {"logs": 3, "policy": 4, "world": 1, "featuriser": 3, "scorer": 1, "build step": 1, "wide embeddings": 1}
 KEY = "offline_prompts"
 
 

@@ -100,13 +100,13 @@ def _workflow(rows: int, prompts: int, folder: Path, quick: bool) -> Rows:
     logs, old, new, saved = op.collect(env, rows), folder / "old.csv", folder / "new.csv", folder / "policy"
     table, names = to_table(logs), [str(prompt) for prompt in range(prompts)]
     write_table(table, old)
-    write_table(to_table(op.collect(env, rows // 4, seed=1)), new)
+    write_table(to_table(op.collect(env, rows, seed=1)), new)
     (folder / "prompts.txt").write_text("\n".join(names))
     listed = ["--prompts", folder / "prompts.txt", "--force"]
     steps: dict[str, tuple[Callable[[], object], list[object]]] = {
         "inspect": (partial(product.inspect_logs, old), [old]),
         "learn": (partial(product.learn, old, saved, prompts=names), [old, "--out", saved, *listed]),
-        "evaluate (a quarter as many)": (partial(product.evaluate_logs, saved, new), [saved, new]),
+        "evaluate": (partial(product.evaluate_logs, saved, new), [saved, new]),
         "choose": (partial(product.choose, saved, old), [saved, old]),
     }
     for name, (call, arguments) in steps.items():

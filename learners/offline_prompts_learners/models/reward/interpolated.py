@@ -23,7 +23,7 @@ _COLLINEAR = 1e-4  # Float32 scores hold nothing but rounding below this share o
 
 @stored_as("Interpolated")
 class Interpolated(FittedModel):
-    """The `model`'s scores for the (1, m) `anchors`, and a one, times each prompt's row of `weight` (n_prompts, m + 1)."""
+    """The `model`'s scores for the (1, m) `anchors`, then a one, times each row of `weight` (n_prompts, m + 1)."""
 
     def __init__(self, model: Blend, anchors: Tensor, weight: Tensor) -> None:
         super().__init__()
