@@ -128,8 +128,10 @@ def networks(joint: JointFit) -> list[Candidate]:
     if len(data) < _ROWS_FOR_NETWORKS:
         return []
     if share_of(joint, (SENTENCE, CHANGE), with_context=True) > _WORTH_BENDING:
-        users_recur = any(one.name == "user" for one in joint.groupings)
-        return [FamilyCandidate(RewardModel("mlp", "sentence")), *[FactorsCandidate()] * users_recur]
+        found: list[Candidate] = [FamilyCandidate(RewardModel("mlp", "sentence"))]
+        if any(one.name == "user" for one in joint.groupings):  # Users recur, so each has a taste to learn.
+            found += [FactorsCandidate(), FamilyCandidate(RewardModel("towers", "sentence"))]
+        return found
     # Context and prompt may also interact in a way of which no linear term sees anything.
     plain = data.obs[:_SAMPLE_ROWS, is_plain(data)]
     if plain.shape[1] < 2 or len(plain.unique(dim=0)) <= _FEW_CONTEXTS:

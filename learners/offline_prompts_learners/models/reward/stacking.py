@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 SIGNIFICANT = 3.0  # Standard errors. Strict, because several candidates compete, and networks stop on the same rows.
+_WORTH_BLENDING = 2.0  # Standard errors. A model that is let in by chance gets little weight, and costs little.
 _MAX_MODELS = 3  # Each one slows every request.
 _COLLINEAR = 1e-6  # Models' levels are often all but the same.
 _NO_EFFECT = 1e-4  # Effects under this share of the reward's standard deviation are rounding.
@@ -49,7 +50,7 @@ class HeldOut:
         """
         evidence = self.t_statistics([])
         chosen = [int(np.argmax(evidence + preference * np.clip(evidence / SIGNIFICANT, 0, 1)))]
-        while len(chosen) < _MAX_MODELS and (gain := self.t_statistics(chosen)).max() > SIGNIFICANT:
+        while len(chosen) < _MAX_MODELS and (gain := self.t_statistics(chosen)).max() > _WORTH_BLENDING:
             chosen.append(int(gain.argmax()))
         return chosen
 
