@@ -43,12 +43,15 @@ class AdamW:
         self._squares = [torch.zeros_like(tensor) for tensor in self.parameters]
         self._counts = [tensor.new_zeros(()) for tensor in self.parameters]
 
-    def step(self, loss: Callable[[], Tensor]) -> Tensor:
-        """One step down `loss()`, which it returns."""
+    def step(self, loss: Callable[[], Tensor], max_norm: float | None = None) -> Tensor:
+        """One step down `loss()`, which it returns. A gradient that is longer than `max_norm` is cut to that."""
         with torch.enable_grad():
             value = loss()
             gradients = torch.autograd.grad(value, self.parameters, materialize_grads=True)
         with torch.no_grad():
+            if max_norm is not None:
+                share = (max_norm / nn.utils.get_total_norm(gradients)).clamp(max=1)
+                gradients = tuple(gradient * share for gradient in gradients)
             adamw(
                 list(self.parameters),
                 [gradient.contiguous() for gradient in gradients],

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from offline_prompts_learners.models.reward.base import FittedModel
 from offline_prompts_learners.models.reward.blend import Blend
+from offline_prompts_learners.models.reward.factors import Factors
 from offline_prompts_learners.models.reward.families import Network
 from offline_prompts_learners.nn.layers import append_one, buffer, dot_with_table
 from offline_prompts_learners.saving import stored_as
@@ -52,7 +53,7 @@ def interpolated(model: Blend, obs: Tensor, candidates: Tensor) -> FittedModel:
     Half of the contexts `obs` fit it, and the others check it.
     """
     counts = [count for count in _ANCHORS if count * _PROMPTS_PER_ANCHOR <= len(candidates)]
-    if not counts or not any(isinstance(member, Network) for member in model.models):
+    if not counts or not any(isinstance(member, Network | Factors) for member in model.models):
         return model
     fitting, checking = model(obs, model.every_prompt(obs)).chunk(2)
     mean = fitting.mean(0)
