@@ -10,7 +10,7 @@ from offline_prompts.checks import within
 from offline_prompts.env import PromptEnv, PromptVectorEnv
 from offline_prompts.fingerprint import Fingerprint
 from offline_prompts.replay.table import ReplayTable
-from offline_prompts.tables.layout import Source
+from offline_prompts.tables.reading import Source
 
 
 def replay_bandit(

@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 
 from offline_prompts.bandit import Contexts, Prompts, Sentences
-from offline_prompts.tables.columns import as_text, find_column, refuse
+from offline_prompts.tables.columns import TEXT, as_text, find_column, refuse
 from offline_prompts.tables.features import DEFAULT_ENCODER, Feature
-from offline_prompts.tables.layout import Layout, Source, open_logs
+from offline_prompts.tables.layout import Layout, open_logs
+from offline_prompts.tables.reading import Source
 from offline_prompts.tables.vectors import embed_prompts, embedding_spans, fit_features, vectors
 from offline_prompts.text.cached_encoder import CachedEncoder
 
@@ -81,13 +82,15 @@ class ReplayTable:
             user=vectors(of_user, distinct, self._encode),
             query=vectors(of_query, distinct, self._encode),
             item_id=np.arange(len(first)),
-            query_text=None if text is None else as_text(distinct[text]).fillna("").to_numpy(object),
+            query_text=None if text is None else as_text(distinct[text]).astype(TEXT).fillna("").to_numpy(object),
         )
         self.embedding_spans = embedding_spans(of_user + of_query)
         self.prompts = Prompts(embed_prompts(names, self._encode), names)
 
         written = logs.optional("sentence")
-        self._written = None if written is None or written.isna().all() else as_text(written, verbatim=True).fillna("")
+        self._written = (
+            None if written is None or written.isna().all() else as_text(written, verbatim=True).astype(TEXT).fillna("")
+        )
         self._feature = None if self._written is None else Feature.fit(self._written, "text", self._encode, "document")
         self.sentence_dim = 0 if self._feature is None else sum(self._feature.widths)
         self._embedding = np.zeros((len(rows), self.sentence_dim), np.float32)

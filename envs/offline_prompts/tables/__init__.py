@@ -9,7 +9,8 @@ from offline_prompts.tables.conversions import (
 )
 from offline_prompts.tables.featuriser import Featuriser
 from offline_prompts.tables.layout import Layout, open_logs
-from offline_prompts.tables.reading import read_table, write_table
+from offline_prompts.tables.reading import read_table
+from offline_prompts.tables.writing import write_table
 
 __all__ = [
     "Featuriser",

@@ -12,7 +12,7 @@ from offline_prompts.tables import cells
 from offline_prompts.tables.columns import each_distinct, refuse
 
 _SEPARATORS = ("|", ";", ",", "\n")
-_QUOTED = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\"""")
+_QUOTED = re.compile(r"""'((?:[^'\\]|\\.)*)'?|"((?:[^"\\]|\\.)*)"?""")
 
 
 class PromptIndex:
@@ -21,6 +21,11 @@ class PromptIndex:
     def __init__(self, prompts: Sequence[str]) -> None:
         self.prompts = prompts
         self._places = {cells.identity(text): place for place, text in enumerate(prompts)}
+
+    def places(self, column: pd.Series) -> np.ndarray:
+        """(rows,): each cell's, or -1."""
+        codes, places = each_distinct(column, lambda cell: self._places.get(cells.identity_of(cell) or "", -1))
+        return np.array(places, np.int64)[codes]
 
     def place(self, prompt: Any, setting: str) -> int:
         """Of a prompt that is named in the `setting` of that name."""
@@ -43,14 +48,15 @@ class PromptIndex:
 
     def masks(self, column: pd.Series) -> np.ndarray:
         """(rows, prompts) of bool"""
-        hashable = column.map(lambda cell: tuple(cell) if isinstance(cell, list | set | np.ndarray) else cell)
-        codes, masks = each_distinct(hashable, self.mask)
+        if column.dtype == object:
+            column = column.map(lambda cell: tuple(cell) if isinstance(cell, list | set | np.ndarray) else cell)
+        codes, masks = each_distinct(column, self.mask)
         return np.array(masks)[codes]
 
     def logged_masks(self, column: pd.Series, action: np.ndarray) -> np.ndarray:
         """The same, for rows that must allow the prompt that they got."""
         masks = self.masks(column)
-        refuse(column.astype(str), ~masks[np.arange(len(action)), action], "{} does not hold the row's own prompt")
+        refuse(column, ~masks[np.arange(len(action)), action], "{} does not hold the row's own prompt")
         return masks
 
     def is_named_in(self, column: pd.Series) -> bool:
@@ -68,7 +74,7 @@ class PromptIndex:
         if text[0] in "[({" and text[-1] in "])}":
             try:
                 return self._known(json.loads(text))
-            except json.JSONDecodeError:
+            except (ValueError, RecursionError):
                 if quoted := _QUOTED.findall(text):
                     return self._known([re.sub(r"\\(['\"\\])", r"\1", "".join(parts)) for parts in quoted])
                 text = text[1:-1]

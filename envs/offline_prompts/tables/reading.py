@@ -1,149 +1,151 @@
-"""Table files in, and out."""
+"""Files and DataFrames to one table, with nothing lost or reinterpreted."""
 
-import glob
-import gzip
+import gc
 import io
-import re
-from collections.abc import Sequence
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeAlias
+from xml.etree.ElementTree import ParseError
 
-import duckdb
+import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-from offline_prompts.storage import replacing
-from offline_prompts.tables.columns import find_column
-from offline_prompts.tables.dsjson import read_dsjson
+from offline_prompts.tables.cells import UNSURE
+from offline_prompts.tables.columns import FILE_MARK, MIXED, NOTES, find_column
+from offline_prompts.tables.files import columnar, delimited, frames, records, sheets
+from offline_prompts.tables.files.sources import Part, opened, parts_of
+from offline_prompts.tables.paths import NESTED
 
-MAX_BYTES = 4 * 2**30
-_LONGEST_NAME = 1000
-_NO_SEPARATOR = "\x1f"  # No text holds it.
-# A spreadsheet would run such a cell as a formula, so it is written, and read, with an apostrophe before it.
-_FORMULA = r"'*[=+\-@\t\r]"
-_NUMBER = r"[+-]?[\d.]+(?:[eE][+-]?\d+)?"
+Source: TypeAlias = str | Path | pd.DataFrame
+_DAMAGE = (OSError, EOFError, zlib.error, zipfile.BadZipFile, ParseError, pa.ArrowException, LookupError, TypeError)
 
 
-def read_table(source: str | Path | pd.DataFrame, lone: Sequence[str] = ()) -> pd.DataFrame:
-    """A DataFrame, or a CSV, TSV, JSON Lines, DSJSON or Parquet file, gzipped or not. Empty rows are dropped.
+def read_table(source: Source | Sequence[Source], lone: Sequence[str] = (), keep_blank: bool = False) -> pd.DataFrame:
+    """DataFrames, files, folders or patterns of files, or "-" for standard input, one under another.
 
-    The index is the row's number in the data, from 1, for messages. CSV cells stay text: see `columns`.
-    A CSV whose first line is one of the names in `lone` has only that column, whatever separators its texts hold.
+    The index is the row's number below its header, from 1, after its file's name if there are several.
+    CSV cells stay text: see `columns`. A CSV whose header is one of the names in `lone` has only that column, whatever
+    separators its texts hold. `keep_blank` is for requests: it keeps rows of empty cells, and a DataFrame's dicts.
     """
-    if isinstance(source, pd.DataFrame):
-        table, name = source.set_axis(range(1, len(source) + 1)), "the table"
-    else:
-        path, name = Path(source), str(source)
-        if not path.is_file():
-            raise ValueError(f"{path}: no such file")
-        if not 0 < (size := path.stat().st_size) <= MAX_BYTES:
-            raise ValueError(f"{path} is over the limit of {MAX_BYTES // 2**30} GB" if size else f"{path} is empty")
-        try:
-            table = _read_file(path, lone)
-        except (duckdb.Error, OSError, EOFError, ValueError) as error:
-            lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith("Original Line")]
-            cause = (
-                "its lines are uneven, or end in different ways" if "sniffing" in str(error) else " ".join(lines[:2])
-            )
-            raise ValueError(f"cannot read {path}: {cause[:300]}") from error
-        table = table.dropna(how="all")
-    table = table.set_axis([str(column).strip() for column in table.columns], axis=1)
-    if table.columns.has_duplicates:
-        raise ValueError(f"{name} has two columns named {table.columns[table.columns.duplicated()][0]!r}")
-    if not len(table):
-        raise ValueError(f"{name} has no rows")
+    sources = [source] if isinstance(source, str | Path | pd.DataFrame) else list(source)
+    if not sources or not all(isinstance(one, str | Path | pd.DataFrame) for one in sources):
+        raise ValueError("give a table as a path or a DataFrame, or several of those")
+    tables: dict[str, pd.DataFrame] = {}
+    for number, one in enumerate(sources, 1):
+        for part in [one] if isinstance(one, pd.DataFrame) else parts_of(one):
+            name = str(part) if isinstance(part, Part) else "the table" if len(sources) == 1 else f"table {number}"
+            if name in tables:
+                raise ValueError(f"{name} is given twice")
+            table = _read_part(part, lone, keep_blank) if isinstance(part, Part) else _of_frame(part, keep_blank)
+            tables[name] = _tidy(table, name, keep_blank)
+    if not any(map(len, tables.values())):
+        raise ValueError(f"{next(iter(tables))} has no rows")
+    return tables.popitem()[1] if len(tables) == 1 else _together(tables)
+
+
+def like(source: Source, table: pd.DataFrame) -> pd.DataFrame:
+    """A `table` that was read from `source` with `keep_blank`, under a DataFrame's own index or else a plain one."""
+    table = table.drop(columns=_named_levels(source)) if isinstance(source, pd.DataFrame) else table
+    table = table.set_axis(source.index) if isinstance(source, pd.DataFrame) else table.reset_index(drop=True)
+    table.attrs = {}
     return table
 
 
-def write_table(table: pd.DataFrame, path: str | Path) -> None:
-    """Writes Parquet, JSON Lines, TSV or CSV, as the name says."""
-    kind = _kind(Path(path))
-    with replacing(path) as new:
-        if kind == "parquet":
-            table.to_parquet(new, index=False)
-        elif kind == "json":
-            table.to_json(new, orient="records", lines=True, double_precision=15, date_format="iso")
-        else:
-            spreadsheet_safe(table).to_csv(new, sep="\t" if ".tsv" in new.suffixes else ",", index=False)
+def _read_part(part: Part, lone: Sequence[str], keep_blank: bool) -> pd.DataFrame:
+    try:
+        with opened(part) as (file, kind), _no_garbage_collection():
+            if part.inside and kind in ("csv", "parquet"):
+                raise ValueError(f"#{part.inside} names a part of a workbook or of JSON, and this is neither")
+            if kind == "parquet":
+                table = columnar.read_parquet(file)
+            elif kind == "xlsx":
+                table = sheets.read_sheet(file, part.inside)
+            else:
+                text = io.TextIOWrapper(file, "utf-8-sig", newline="")
+                is_json = kind == "json"
+                table = (
+                    records.read_json(text, part.inside)
+                    if is_json
+                    else delimited.read_delimited(text, lone, keep_blank)
+                )
+                text.detach()
+    except MemoryError:
+        raise ValueError(f"cannot read {part}: it does not fit in memory") from None
+    except (ValueError, *_DAMAGE) as error:
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        raise ValueError(f"cannot read {part}: {cause}") from error
+    for name, value in part.partition.items():
+        if name not in table and len(table):
+            table[name] = frames.texts(pa.repeat(pa.scalar(value or None, pa.string()), len(table))).array
+    return table
 
 
-def spreadsheet_safe(table: pd.DataFrame) -> pd.DataFrame:
-    def guarded(cell: object) -> object:
-        return (
-            f"'{cell}"
-            if isinstance(cell, str) and re.match(_FORMULA, cell) and not re.fullmatch(_NUMBER, cell)
-            else cell
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Parsing makes millions of lists and dicts, in no cycles. Searching them for some would double its time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _of_frame(frame: pd.DataFrame, keep_dicts: bool) -> pd.DataFrame:
+    table = frame.reset_index(_named_levels(frame)) if _named_levels(frame) else frame
+    table = table.set_axis(range(len(table)))
+    table.attrs = dict(frame.attrs)
+    if not keep_dicts and table.columns.is_unique:
+        holding = [name for name in table if table[name].dtype == object and dict in set(map(type, table[name]))]
+        if holding:
+            inner = frames.flattened(
+                {str(name): table[name].dropna().reindex(table.index).tolist() for name in holding}, len(table)
+            )
+            table = pd.concat([table.drop(columns=holding), frames.stacked([inner])], axis=1)
+            table.attrs = {NESTED: list(map(str, holding))}
+    return frames.numbered(table)
+
+
+def _named_levels(frame: pd.DataFrame) -> list[str]:
+    """Of its index: they are columns too."""
+    return [name for name in frame.index.names if isinstance(name, str) and name not in frame.columns]
+
+
+def _tidy(table: pd.DataFrame, name: str, keep_blank: bool) -> pd.DataFrame:
+    table.columns = pd.Index([str(column).strip() for column in table.columns])
+    if table.columns.has_duplicates:
+        raise ValueError(f"{name} has two columns named {table.columns[table.columns.duplicated()][0]!r}")
+    blank = np.ones(len(table), bool)
+    for column in table:
+        if blank.any():
+            blank &= table[column].isna().to_numpy()
+    return table[~blank] if blank.any() and not keep_blank else table
+
+
+def _together(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
+    """Columns match whatever their letter case. It empties `tables`, to free memory."""
+    names, sizes = list(tables), [len(table) for table in tables.values()]
+    rows = np.concatenate([table.index for table in tables.values()])
+    marks = {table.attrs.get(FILE_MARK) for table in tables.values()} - {None}
+    notes = [f"{name}: {note}" for name, table in tables.items() for note in table.attrs.get(NOTES, ())]
+    known: dict[str, None] = {}
+    for table in tables.values():
+        others = [name for name in known if name not in table]
+        table.columns = pd.Index(
+            [name if name in known else find_column(others, name, required=False) or name for name in table]
         )
-
-    texts = {name: table[name].map(guarded) for name in table if not pd.api.types.is_numeric_dtype(table[name])}
-    return table.assign(**texts).rename(columns=guarded)
-
-
-def _kind(path: Path) -> str:
-    suffix = Path(re.sub(r"\.gz(ip)?$", "", path.name.lower())).suffix
-    if suffix in (".xlsx", ".xls", ".ods", ".zip"):
-        raise ValueError(f"{suffix} files are not supported: use CSV, TSV, JSON Lines or Parquet")
-    return {
-        ".parquet": "parquet",
-        ".pq": "parquet",
-        ".dsjson": "json",
-        ".jsonl": "json",
-        ".ndjson": "json",
-        ".json": "json",
-    }.get(suffix, "csv")
-
-
-def _read_file(path: Path, lone: Sequence[str]) -> pd.DataFrame:
-    kind, pattern = _kind(path), glob.escape(str(path.resolve()))
-    with path.open("rb") as file:
-        zipped = file.read(2) == b"\x1f\x8b"
-    options = f"compression = '{'gzip' if zipped else 'uncompressed'}', hive_partitioning = false"
-    with duckdb.connect() as db, gzip.open(path) if zipped else path.open("rb") as file:
-        db.execute("SET enable_progress_bar = false")
-        if kind == "csv":
-            first_line = file.readline(_LONGEST_NAME).decode("utf-8-sig", "replace").strip().strip('"')
-            is_lone = bool(lone) and find_column([first_line], *lone, required=False)
-            return _read_csv(db, pattern, f"{options}, sep = '{_NO_SEPARATOR}'" if is_lone else options)
-        if kind == "parquet":
-            table = pd.read_parquet(file)
-        elif re.search(rb'"_label_?(cost|Action|Index)"', file.read(2**20)):
-            file.seek(0)
-            table = read_dsjson(io.TextIOWrapper(file, "utf-8-sig"))
-        else:
-            rows = db.sql(f"FROM read_json(?, sample_size = -1, {options})", params=[pattern])
-            # A field with values of mixed types arrives as JSON. Its text is wanted, without the quotes.
-            cells = [f"#{at + 1}" + (" ->> '$'" if str(of) == "JSON" else "") for at, of in enumerate(rows.types)]
-            flat = rows.select(", ".join(cells)).to_arrow_table().rename_columns(rows.columns).flatten().flatten()
-            table = flat.to_pandas(integer_object_nulls=True)
-    return table.set_axis(range(1, len(table) + 1))
-
-
-def _read_csv(db: duckdb.DuckDBPyConnection, pattern: str, options: str) -> pd.DataFrame:
-    def read(more: str = "") -> tuple[pd.DataFrame, int]:
-        """The cells, and the header's place: the first row that is over half full, as a title is not."""
-        dialect = """header = false, all_varchar = true, quote = '"', escape = '"', comment = ''"""
-        cells = db.sql(f"FROM read_csv(?, {dialect}, {options}{more})", params=[pattern]).to_arrow_table().to_pandas()
-        cells = cells.dropna(axis=1, how="all")
-        full = (2 * cells.head(50).notna().sum(axis=1) > cells.shape[1]).to_numpy()
-        if not full.any():
-            raise ValueError("no header row found")
-        return cells, int(full.argmax())
-
-    cells, top = read()
-    if cells.shape[1] == 1 and (separator := re.search(r"[,;\t|]", cells.iloc[top, 0])):
-        # DuckDB takes a table with uneven lines for one column. Blank lines may go, and any other is a fault.
-        cells, top = read(f", sep = '{separator[0]}', store_rejects = true")
-        for line, text, fault in db.sql(
-            "SELECT line, csv_line, error_message FROM reject_errors ORDER BY 1"
-        ).fetchall():
-            if text.strip():
-                raise ValueError(f"line {line}: {fault}")
-    names = cells.iloc[top].fillna("").tolist()
-    table = cells.iloc[top + 1 :].set_axis(range(1, len(cells) - top))
-    padded = any(name != name.strip() for name in names)
-
-    def plain(column: pd.Series) -> pd.Series:
-        column = column.str.strip().replace("", None) if padded else column
-        guarded = column.str.match(f"'{_FORMULA}", na=False)
-        return column.mask(guarded, column.str[1:]) if guarded.any() else column
-
-    table = pd.DataFrame({at: plain(table[column]) for at, column in enumerate(table)})
-    return table.set_axis([name or f"column {at + 1}" for at, name in enumerate(names)], axis=1)
+        known |= dict.fromkeys(table)
+    whole = frames.stacked([table for name in names if len(table := tables.pop(name))])
+    codes = [np.repeat(np.arange(len(names), dtype=np.int32), sizes), rows.astype(np.int32)]
+    whole.index = pd.MultiIndex([names, pd.RangeIndex(rows.max() + 1)], codes, verify_integrity=False)
+    if notes:
+        whole.attrs[NOTES] = notes
+    if marks:
+        sure = marks - {UNSURE} or marks
+        whole.attrs[FILE_MARK] = sure.pop() if len(sure) == 1 else MIXED
+    return whole

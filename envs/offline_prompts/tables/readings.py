@@ -8,6 +8,7 @@ import pandas as pd
 
 from offline_prompts.tables import cells
 from offline_prompts.tables.columns import as_days, as_numbers, as_text, day_first_of, decimal_mark_of, texts_by
+from offline_prompts.tables.privacy import is_personal_number
 
 SAMPLE = 2000  # Cells that are enough to judge a column by.
 _EXACT_DIGITS = 15  # A longer whole number is an id, and a float would lose its last digits.
@@ -18,12 +19,14 @@ _FEW = 20  # Up to this many distinct texts are better told apart as categories.
 class Reading:
     """A column's `kind` ("number", "date", "category" or "text"), and how its logs spelled numbers or dates.
 
-    The spelling settles cells like 1.234 and 05/03/2024. A table whose own cells show another is read by that.
+    The spelling settles cells like 1.234 and 05/03/2024. A table that shows another is refused at such a cell.
+    `as_written` tells the category "7.0" from "7", as policies did before version 4 of the format.
     """
 
     kind: str
     decimal_mark: str | None = None
     day_first: bool | None = None
+    as_written: bool = False
 
     @classmethod
     def fit(cls, column: pd.Series, kind: str) -> Self:
@@ -43,7 +46,7 @@ class Reading:
             return cells.number_of(cell, self.decimal_mark)
         if self.kind == "date":
             return cells.day_of(cell, self.day_first)
-        text = cells.identity_of(cell)
+        text = cells.identity_of(cell) if self.kind == "category" and not self.as_written else cells.normalised_of(cell)
         return text.casefold() if text and self.kind == "category" else text
 
     def column(self, column: pd.Series) -> pd.Series:
@@ -65,6 +68,8 @@ def kind_of(column: pd.Series) -> str:
         text for text in as_text(present.iloc[:: max(1, len(present) // SAMPLE)]).dropna() if not cells.is_missing(text)
     ]
     if not texts:
+        return "category"
+    if is_personal_number(str(column.name)) and not set(texts) <= {"0", "1", "true", "false"}:
         return "category"
     codes = any(text.isdigit() and (len(text) > _EXACT_DIGITS or not cells.looks_numeric(text)) for text in texts)
     if np.mean([cells.looks_numeric(text) for text in texts]) > 0.5 and not codes and not _yes_no_maybe(texts):

@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from offline_prompts.tables.columns import find_column
 from offline_prompts.tables.features import Feature
+from offline_prompts.tables.paths import column_of
 from offline_prompts.text.cached_encoder import CachedEncoder
 from offline_prompts.text.space import WIDTH
 
@@ -13,6 +13,7 @@ _FEW_PROMPTS = 16  # So few need no embedding: each has rows enough of its own.
 _PROMPT_WIDTH = 48
 _TEXT_FEATURES = 400  # That the user's and the query's text columns share,
 _MIN_TEXT_WIDTH = 20  # though each gets this many.
+_LONGEST_ID = 100
 _ID = r"\s*[\W_]*(?:[^\W\d_]*[\W_]*\d[\d\W_]*|[\da-fA-F-]+)\s*"  # Like v12, or hexadecimal: it says nothing.
 
 
@@ -32,7 +33,7 @@ def fit_features(
 
 def vectors(features: list[Feature], table: pd.DataFrame, encode: CachedEncoder) -> np.ndarray:
     """(rows, the features' widths together)"""
-    parts = [feature.table(table[find_column(table, feature.name)], encode) for feature in features]
+    parts = [feature.table(column_of(table, feature.name), encode) for feature in features]
     return np.concatenate([np.empty((len(table), 0), np.float32), *parts], axis=1)
 
 
@@ -51,7 +52,8 @@ def embedding_spans(features: list[Feature]) -> list[tuple[int, int]]:
 def embed_prompts(prompts: list[str], encode: CachedEncoder) -> np.ndarray:
     """(prompts, width), with no columns for a few prompts or for ids. Names of one word are read without a model."""
     column = pd.Series(prompts, name="prompt")
-    if len(prompts) <= _FEW_PROMPTS or column.str.fullmatch(_ID).mean() > 0.5:
+    starts = column.str.slice(0, _LONGEST_ID)
+    if len(prompts) <= _FEW_PROMPTS or starts.str.fullmatch(_ID).mean() > 0.5:
         return np.zeros((len(prompts), 0), np.float32)
-    are_names = column.str.fullmatch(r"\s*\S*\d\S*\s*").mean() > 0.5
+    are_names = starts.str.fullmatch(r"\s*\S*\d\S*\s*").mean() > 0.5
     return Feature.fit(column, "text", None if are_names else encode, "document", _PROMPT_WIDTH).table(column, encode)
