@@ -9,7 +9,9 @@ import typer
 
 
 def printable(text: Any) -> str:
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], str(text))
+    return re.sub(
+        r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]", lambda match: repr(match[0])[1:-1], str(text)
+    )
 
 
 def with_flags(message: object) -> str:
@@ -23,7 +25,7 @@ def say(*lines: Any) -> None:
 
 
 def show_json(value: Any) -> None:
-    typer.echo(json.dumps(value, indent=2))
+    typer.echo(json.dumps(value, indent=2, default=str))
 
 
 def show_table(title: str, header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import shlex
 import sys
 from collections.abc import Callable
 from inspect import Parameter, signature
@@ -10,9 +11,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from offline_prompts_baselines.cli.output import say, show_json, show_table, with_flags
+from offline_prompts_baselines.cli.output import printable, say, show_json, show_table, with_flags
 
-Logs = Annotated[list[Path], Argument(help="CSV, TSV, JSON Lines, DSJSON or Parquet files, gzipped or not.")]
+Logs = Annotated[list[Path], Argument(help="CSV, TSV, JSON, Parquet or xlsx files; folders or patterns of them; or -.")]
 Folder = Annotated[Path, Argument(help="A folder made by learn.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Control = Annotated[str | None, Option(help="The prompt that runs now, as the baseline.")]
@@ -21,20 +22,22 @@ Force = Annotated[bool, Option("--force", help="Replace the output if it exists.
 
 _PROMPTS_SHOWN = 10
 _COLUMNS = {
-    "prompt": "The column of prompts, as strings or ids. [default: prompt]",
-    "reward": "The column of rewards: numbers, or true and false. [default: reward]",
+    "reward": "The column of rewards: numbers, true and false, or up and down. [default: reward]",
     "propensity": "The column with each logged prompt's probability. [default: propensity]",
     "sentence": "The column of generated text. [default: sentence]",
     "user_id": "The column that tells which rows are one user's. [default: user_id]",
     "time": "The column that says when, or none. [default: time, timestamp, created_at, start_time or date]",
     "allowed": "The column that lists the prompts each row could have had. [default: allowed]",
     "trials": "The column of impressions, if each row's reward counts the clicks among them.",
-    "feedback": "A second table that holds the rewards.",
+    "weight": "The column that says how many requests each row stands for, in a log that was thinned.",
     "join_on": "The key shared with the feedback: COLUMN, or LOGS_COLUMN=FEEDBACK_COLUMN.",
     "missing_feedback": "What a row without feedback means: zero or drop.",
     "repeated_feedback": "How to combine several scores for one row: mean, sum, max or last.",
 }
-_GOALS = {
+_REPEATABLE = {
+    "prompt": "The column of prompts, as strings or ids; repeatable, as for name and version. [default: prompt]",
+    "where": "COLUMN=VALUE or COLUMN!=VALUE: the rows, or the feedback, to keep; repeatable.",
+    "feedback": "A second table that holds the rewards; repeatable.",
     "cost": "COLUMN=PRICE: charge that much reward for each unit of the column; repeatable.",
     "guardrail": "A column that must not get clearly worse; repeatable. Add =lower or =higher for what is better.",
 }
@@ -51,7 +54,7 @@ def _with_columns(features: bool) -> Callable[[Callable[..., None]], Callable[..
     """Shows a command's `**columns` to Typer as options."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        kinds: Any = [(_COLUMNS, str | None), (_GOALS | (_FEATURES if features else {}), list[str] | None)]
+        kinds: Any = [(_COLUMNS, str | None), (_REPEATABLE | (_FEATURES if features else {}), list[str] | None)]
         kinds.append(({"minimise": _MINIMISE}, bool | None))
         options = [
             Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, Option(help=text)])
@@ -72,8 +75,14 @@ def inspect(logs: Logs, json: Json = False, **columns: Any) -> None:
     from offline_prompts.tables.inspection import inspect_logs
 
     found = inspect_logs(logs, **columns)
+    if "export" in found:
+        found["command"] = _command(found["logs"], found["settings"])
     if json:
         return show_json(found)
+    if "export" in found:
+        say(f"These are {found['export']}. To learn from them, run:", "", found["command"], "")
+    if "rows" not in found:
+        return say(*map(with_flags, found["notes"]))
     fewest, most = found["rows_per_prompt"]
     say(f"{found['rows']} rows; {found['prompts']} prompts, with {fewest} to {most} rows each")
     say(f"Reward: {found['reward_type']}, mean {found['mean_reward']:.4g}")
@@ -85,6 +94,15 @@ def inspect(logs: Logs, json: Json = False, **columns: Any) -> None:
         "Features", ["column", "role", "kind", "missing"], [list(feature.values()) for feature in found["features"]]
     )
     say(f"Unused: {', '.join(found['unused']) or 'none'}", *map(with_flags, found["notes"]))
+
+
+def _command(logs: list[str], settings: dict[str, Any]) -> str:
+    listed = {name: given if isinstance(given, list) else [given] for name, given in settings.items()}
+    flags = []
+    for name, values in listed.items():
+        flag = f"--{name.replace('_', '-')}"
+        flags += [word for value in values for word in ([flag] if value is True else [flag, str(value)])]
+    return shlex.join(["offline-prompts", "learn", *logs, *flags, "--out", "policy"])
 
 
 @_with_columns(features=True)
@@ -142,6 +160,7 @@ def choose(
     allowed: Annotated[str | None, Option(help="The column that lists each request's prompts.")] = None,
     explore: Annotated[float | None, Option(help="Replace the policy's share of uniform prompts.")] = None,
     seed: int | None = None,
+    encoder: Annotated[str | None, Option(help="The text encoder's folder, if it has moved.")] = None,
     force: Force = False,
     json: Json = False,
 ) -> None:
@@ -149,7 +168,7 @@ def choose(
     from offline_prompts_learners import product
 
     check_new(out, force)
-    _deliver(product.choose(policy, requests, allowed=allowed, explore=explore, seed=seed), out, json)
+    _deliver(product.choose(policy, requests, allowed=allowed, explore=explore, seed=seed, encoder=encoder), out, json)
 
 
 def score(
@@ -169,23 +188,33 @@ def score(
 
 
 def _deliver(table: Any, out: Path | None, json: bool) -> None:
-    from offline_prompts.tables.reading import spreadsheet_safe, write_table
+    from offline_prompts.tables.writing import spreadsheet_safe, write_table
 
     if out is not None:
         write_table(table, out)
     if json:
         print(table.to_json(orient="records", double_precision=15, date_format="iso"))
     elif out is None:
-        spreadsheet_safe(table).to_csv(sys.stdout, index=False)
+        safe = spreadsheet_safe(table)
+        if sys.stdout.isatty():  # A program at the end of a pipe gets every character.
+            safe = safe.map(printable, na_action="ignore").rename(columns=printable)
+        safe.to_csv(sys.stdout, index=False)
 
 
 def check_new(out: Path | None, force: bool) -> None:
     if out is not None and out.exists() and not force:
         raise ValueError(f"{out} exists: pass --force to replace it")
+    if out is not None:
+        from offline_prompts.storage import check_writable
+
+        check_writable(out)
 
 
 def read_lines(path: Path | None) -> list[str] | None:
-    return None if path is None else [line for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
+    try:
+        return None if path is None else [line for line in path.read_text("utf-8-sig").split("\n") if line.strip()]
+    except UnicodeError:
+        raise ValueError(f"{path} is not utf-8 text: save it as UTF-8") from None
 
 
 def _as_json(result: Any) -> dict[str, Any]:

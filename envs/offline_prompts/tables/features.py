@@ -1,6 +1,5 @@
 """From a column of raw attributes to vectors, in the same way for a table and for one request."""
 
-import hashlib
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from offline_prompts.tables.cells import hashed
 from offline_prompts.tables.columns import each_distinct
 from offline_prompts.tables.readings import SAMPLE, Reading
 from offline_prompts.text.cached_encoder import BATCH, CachedEncoder
@@ -21,6 +21,7 @@ _MAX_CODES = 100_000
 _FEW_LEVELS = 20  # Up to this many, their own columns tell learners enough.
 _ROWS_PER_ID = 2  # On average. Whole numbers that recur less have nothing to teach as ids.
 _MIN_LEVEL_ROWS = 3  # A rarer level teaches nothing.
+_WIDE_RANGE = 10_000
 _TAIL = 0.005  # The outermost half percent of numbers are often typing errors, or codes for "unknown",
 _MAX_DISCRETE = 50  # unless there are no more distinct values than this.
 
@@ -30,9 +31,10 @@ class Feature:
     """One column's `reading`, and the encoding of what is read.
 
     A number or date is standardised and held within the usual range, with a second entry that flags a gap if the logs
-    had gaps. A category is one-hot over its commonest `levels`, and any other is all zeros. Many levels, or many whole
-    numbers that recur, also get a last entry with the value's place among the hashed `codes`, counted from 1, or else
-    0. Text goes through `space`, or before version 3 of the format, through the encoder and `projection`.
+    had gaps. A category is one-hot over its commonest `levels`, which are hashed, and any other is all zeros. Many
+    levels, or many whole numbers that recur, also get a last entry with the value's place among the hashed `codes`,
+    counted from 1, or else 0. Text goes through `space`, or before version 3 of the format, through the encoder and
+    `projection`.
     """
 
     name: str
@@ -56,10 +58,8 @@ class Feature:
         reading = Reading.fit(column, kind)
         values = reading.column(column)
         if kind == "category":
-            common = _recurring(values)
-            return cls(
-                name, reading, levels=common[:MAX_LEVELS], codes=_hashes(common if len(common) > _FEW_LEVELS else [])
-            )
+            common = _hashes(_recurring(values))
+            return cls(name, reading, levels=common[:MAX_LEVELS], codes=common if len(common) > _FEW_LEVELS else [])
         if kind == "text":
             distinct = sorted(values.dropna().unique()) or ["?"]
             sample = distinct[:: math.ceil(len(distinct) / SAMPLE)]
@@ -68,9 +68,14 @@ class Feature:
         count = len(np.unique(known))
         may_be_ids = kind == "number" and MAX_LEVELS < count <= len(known) / _ROWS_PER_ID and not (known % 1).any()
         tail = _TAIL if count > _MAX_DISCRETE else 0
-        low, high = np.quantile(known, [tail, 1 - tail]).tolist()
+        low, high = _rounded_out(*np.quantile(known, [tail, 1 - tail]).tolist())
         known = known.clip(low, high)
-        scaling = {"mean": float(known.mean()), "scale": float(known.std()) or 1.0, "low": low, "high": high}
+        scaling: dict[str, Any] = {
+            "mean": float(known.mean()),
+            "scale": float(known.std()) or 1.0,
+            "low": low,
+            "high": high,
+        }
         return cls(
             name, reading, gaps=bool(values.hasnans), codes=_hashes(_recurring(values) if may_be_ids else []), **scaling
         )
@@ -104,7 +109,9 @@ class Feature:
     def _coded(self, vectors: np.ndarray, values: Any) -> np.ndarray:
         if not self.codes:
             return vectors
-        place, distinct = pd.factorize(np.asarray(values), use_na_sentinel=False)
+        place, distinct = pd.factorize(
+            np.asarray(values, float if self.reading.is_numeric else object), use_na_sentinel=False
+        )
         codes = np.array([self._code_of.get(one, 0) for one in _hashes(distinct.tolist())], np.float32)
         return np.column_stack([vectors, codes[place]])
 
@@ -117,7 +124,7 @@ class Feature:
 
     def _texts(self, texts: list[Any], encode: CachedEncoder, keep: bool) -> np.ndarray:
         if self.reading.kind == "category":
-            place = np.array([self._places.get(text, -1) for text in texts])
+            place = np.array([self._places.get(level, -1) for level in _hashes(texts)])
             return (place[:, None] == np.arange(len(self.levels))).astype(np.float32)
         vectors = np.zeros((len(texts), sum(self.widths)), np.float32)
         present = [at for at, text in enumerate(texts) if text]
@@ -141,12 +148,19 @@ class Feature:
 
 def _hashes(values: list[Any]) -> list[str]:
     """Ids may be people's, so a policy does not hold them as they are."""
-    return [
-        "" if pd.isna(value) else hashlib.blake2b(str(value).encode(), digest_size=8).hexdigest() for value in values
-    ]
+    return ["" if pd.isna(value) else hashed(str(value)) for value in values]
+
+
+def _rounded_out(low: float, high: float) -> tuple[float, float]:
+    """To about a thousandth of the range, so that neither end is someone's own number."""
+    if high - low < _WIDE_RANGE:
+        return low, high
+    step = 10.0 ** math.floor(math.log10((high - low) / _WIDE_RANGE) + 1)
+    return math.floor(low / step) * step, math.ceil(high / step) * step
 
 
 def _recurring(values: pd.Series) -> list[Any]:
     """The values with rows enough, commonest first."""
-    counts = values.value_counts().sort_index().sort_values(ascending=False, kind="stable")
+    counts = values.value_counts()
+    counts = counts.set_axis(counts.index.to_numpy()).sort_index().sort_values(ascending=False, kind="stable")
     return counts[counts >= _MIN_LEVEL_ROWS].index[:_MAX_CODES].tolist()

@@ -13,14 +13,16 @@ from offline_prompts.checks import distinct_texts
 from offline_prompts.logs import LoggedDataset, Unrated
 from offline_prompts.storage import load_arrays, save_arrays
 from offline_prompts.tables.allowed import PromptIndex
-from offline_prompts.tables.cells import identity
-from offline_prompts.tables.columns import as_text, find_column, refuse
+from offline_prompts.tables.cells import hashed, identity, normalised_of
+from offline_prompts.tables.columns import as_keys, as_text, refuse, texts_by
 from offline_prompts.tables.features import DEFAULT_ENCODER, Feature
 from offline_prompts.tables.goal import Goal
 from offline_prompts.tables.log_table import LogTable
+from offline_prompts.tables.paths import attribute, column_of
 from offline_prompts.tables.readings import Reading
 from offline_prompts.tables.vectors import embed_prompts, embedding_spans, fit_features, vectors
-from offline_prompts.text.cached_encoder import CachedEncoder
+from offline_prompts.tables.where import Condition
+from offline_prompts.text.cached_encoder import CachedEncoder, Pin
 from offline_prompts.text.space import TextSpace
 
 FEATURISER_FILE = "featuriser.safetensors"
@@ -33,7 +35,8 @@ class Featuriser:
     """`names` has the columns that it was fitted on, by role. Three fields record those rows.
 
     `seen` has their fingerprints (see `overlap`), `seen_until` their last time, and `seen_units` whom they gave which
-    prompt, as hashes. Version 1 of the format has only the first.
+    prompt, as hashes. Version 1 of the format has only the first. `where` chose the rows.
+    `run` ties it to the policy that was learned with it. Before version 4 it has none, and labels are `as_written`.
     """
 
     names: dict[str, str]
@@ -47,6 +50,9 @@ class Featuriser:
     seen_until: float | None = None
     seen_units: np.ndarray | None = field(default=None, repr=False)
     goal: Goal | None = None
+    where: list[Condition] = field(default_factory=list)
+    run: str | None = None
+    as_written: bool = False
 
     @classmethod
     def fit(cls, logs: LogTable, prompts: Sequence[str] | None = None, encoder: str = DEFAULT_ENCODER) -> Self:
@@ -63,13 +69,34 @@ class Featuriser:
         featuriser = cls(logs.names, user, query, sentence, listed, embedding, np.empty(0), encode)
         featuriser.seen = featuriser.fingerprints(logs)
         featuriser.goal = logs.goal
+        if sentence or featuriser.reads_text:
+            encode.pin_down()
+        featuriser.where = logs.where
         if logs.times is not None and logs.times.are_dates:
             featuriser.seen_until = float(logs.times.values.max())
         return featuriser
 
+    @property
+    def reads_text(self) -> bool:
+        """Whether a request needs the encoder."""
+        return any(feature.reading.kind == "text" for feature in self.user + self.query)
+
+    @property
+    def width(self) -> int:
+        """Of an observation."""
+        return sum(sum(feature.widths) for feature in self.user + self.query)
+
+    def ready_encoder(self) -> None:
+        """Loads it, and refuses another than the policy learned with, as far as the format's version can tell."""
+        dimensions = self.encode.ready()
+        for feature in self.user + self.query:
+            if feature.projection is not None and len(feature.projection) != dimensions + 1:
+                raise ValueError(f"{self.encode.name} is not the encoder that the policy learned with")
+
     def dataset(self, logs: LogTable) -> LoggedDataset:
         action = _actions(logs.prompt, self.prompts)
         written, user_id, allowed = (logs.optional(role) for role in ("sentence", "user_id", "allowed"))
+        masks = None if allowed is None else PromptIndex(self.prompts).logged_masks(allowed, action)
         return LoggedDataset(
             user=self._vectors(self.user, logs.table),
             query=self._vectors(self.query, logs.table),
@@ -81,9 +108,9 @@ class Featuriser:
             sentence_embedding=self.sentence[0].table(written, self.encode)
             if self.sentence and written is not None
             else None,
-            user_id=None if user_id is None else _user_hashes(user_id),
+            user_id=None if user_id is None else user_hashes(user_id),
             time=None if logs.times is None else logs.times.values,
-            allowed=None if allowed is None else PromptIndex(self.prompts).logged_masks(allowed, action),
+            allowed=None if masks is None or masks.all() else masks,
             weight=logs.weight,
             embedding_spans=embedding_spans(self.user + self.query),
         )
@@ -93,7 +120,7 @@ class Featuriser:
         if not self.sentence or logs.unrated.empty:
             return None
         table = logs.unrated
-        action = _places(table[logs.names["prompt"]], self.prompts)
+        action = PromptIndex(self.prompts).places(table[logs.names["prompt"]])
         usable = np.flatnonzero((action >= 0) & as_text(table[logs.names["sentence"]]).notna())
         rows = np.sort(np.random.default_rng(0).permutation(usable)[:_UNRATED_ROWS])
         table = table.iloc[rows]
@@ -107,22 +134,19 @@ class Featuriser:
         """(1, features) for one request. A missing value must be given as None, so that a misspelt name is caught."""
         parts = [np.empty(0, np.float32)]
         for feature in self.user + self.query:
-            name = feature.name if feature.name in attributes else str(find_column(attributes, feature.name))
-            parts.append(feature.one(attributes[name], self.encode))
+            parts.append(feature.one(attribute(attributes, feature.name), self.encode))
         return np.concatenate(parts)[None]
 
     def fingerprints(self, logs: LogTable) -> np.ndarray:
         """A hash of each row's features, prompt and reward that survives a change of file format."""
-        columns = [
-            feature.reading.column(logs.table[find_column(logs.table, feature.name)])
-            for feature in self.user + self.query
-        ]
+        columns = [feature.reading.column(column_of(logs.table, feature.name)) for feature in self.user + self.query]
+        prompt = texts_by(normalised_of, logs.prompt) if self.as_written else as_text(logs.prompt)
         total = np.zeros(len(logs.table), np.uint64)
-        for column in [*columns, as_text(logs.prompt), logs.reward]:
+        for column in [*columns, prompt, logs.reward]:
             values = (
                 column.to_numpy(np.float32, na_value=np.inf) + 0
                 if column.dtype == float
-                else column.to_numpy(object, na_value="")
+                else column.astype(object).to_numpy(na_value="")
             )
             total = total * np.uint64(1_000_003) + pd.util.hash_array(values)
         return total
@@ -132,6 +156,8 @@ class Featuriser:
         details: dict[str, Any] = {"names": self.names, "prompts": self.prompts, "encoder": self.encode.name}
         details["as_declared"] = self.encode.declared
         details |= {"seen_until": self.seen_until, "goal": self.goal and dataclasses.asdict(self.goal)}
+        details |= {"where": list(map(dataclasses.asdict, self.where)), "run": self.run, "as_written": self.as_written}
+        details["encoder_pin"] = self.encode.pin and self.encode.pin._asdict()
         if self.seen_units is not None:
             arrays["seen_units"] = self.seen_units
         for group in ("user", "query", "sentence"):
@@ -142,9 +168,14 @@ class Featuriser:
     @classmethod
     def load(cls, folder: Path, encoder: str | None = None) -> Self:
         arrays, details = load_arrays(folder / FEATURISER_FILE, "featuriser")
+        details.setdefault("as_written", True)
+        details["where"] = [Condition(**fields) for fields in details.get("where", [])]
         for group in ("user", "query", "sentence"):
             details[group] = [_feature(fields, f"{group}/{at}", arrays) for at, fields in enumerate(details[group])]
-        encode = CachedEncoder(encoder or details["encoder"], declared=details.pop("as_declared", False))
+        pin = details.pop("encoder_pin", None)
+        encode = CachedEncoder(
+            encoder or details["encoder"], declared=details.pop("as_declared", False), pin=pin and Pin(**pin)
+        )
         del details["encoder"]
         goal = details.pop("goal", None)
         return cls(
@@ -173,25 +204,23 @@ def _stored(feature: Feature, key: str, arrays: dict[str, np.ndarray]) -> dict[s
 
 def _feature(fields: dict[str, Any], key: str, arrays: dict[str, np.ndarray]) -> Feature:
     # Version 1 of the format has only a column's kind, and not how it was spelled.
-    reading = Reading(**fields.pop("reading")) if "reading" in fields else Reading(fields.pop("kind"))
+    reading = fields.pop("reading") if "reading" in fields else {"kind": fields.pop("kind")}
+    if "as_written" not in reading:  # Before version 4, which also hashes the levels.
+        reading["as_written"] = True
+        fields["levels"] = list(map(hashed, fields["levels"]))
     parts = {name.removeprefix(f"{key}/"): array for name, array in arrays.items() if name.startswith(f"{key}/")}
     space = TextSpace(fields.pop("role"), **parts) if parts else None
-    return Feature(**fields, reading=reading, projection=arrays.get(key), space=space)
+    return Feature(**fields, reading=Reading(**reading), projection=arrays.get(key), space=space)
 
 
-def _user_hashes(user_id: pd.Series) -> np.ndarray:
+def user_hashes(user_id: pd.Series) -> np.ndarray:
     """The same for an id in any table. Rows without an id are each their own user."""
-    text = as_text(user_id)
-    hashes = pd.util.hash_array(text.to_numpy(object, na_value="")) >> np.uint64(1)
+    text = as_keys(user_id)
+    hashes = pd.util.hash_array(text.astype(object).to_numpy(na_value="")) >> np.uint64(1)
     return np.where(text.isna(), -1 - np.arange(len(text)), hashes.astype(np.int64))
 
 
-def _places(logged: pd.Series, prompts: list[str]) -> np.ndarray:
-    """Each row's index into `prompts`, or -1."""
-    return pd.Index([identity(text) for text in prompts]).get_indexer(as_text(logged))
-
-
 def _actions(logged: pd.Series, prompts: list[str]) -> np.ndarray:
-    action = _places(logged, prompts)
+    action = PromptIndex(prompts).places(logged)
     refuse(logged, action < 0, "{} is not one of the candidate prompts")
     return action

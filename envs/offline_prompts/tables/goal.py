@@ -57,6 +57,23 @@ class Goal:
         return metric
 
 
+def columns_named(given: Named | None, setting: str) -> list[str]:
+    """In a `cost` or a `guardrail`, before the table is known. Each is there with and without any "=value"."""
+    names = [name for item in _items(given, setting) for name in ([item] if isinstance(item, str) else item[:1])]
+    return [*names, *(name.rsplit("=", 1)[0].strip() for name in names)]
+
+
+def _items(given: Named | None, setting: str) -> list[Any]:
+    if given is None:
+        return []
+    if not isinstance(given, Iterable):
+        raise ValueError(f"`{setting}=` takes the names of columns, not {given!r}")
+    is_pair = isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], numbers.Real)
+    return list(
+        given.items() if isinstance(given, Mapping) else [given] if isinstance(given, str) or is_pair else given
+    )
+
+
 def _better_by_name(name: str) -> str | None:
     words = set(plain_name(name).split("_"))
     return next((better for better, listed in _WORDS if words & set(listed.split())), None)
@@ -64,23 +81,18 @@ def _better_by_name(name: str) -> str | None:
 
 def _settings(table: pd.DataFrame, given: Named | None, setting: str) -> dict[str, Any]:
     """From "column", "column=value", (column, number), several of those, or a mapping. None stands for no value."""
-    if given is None:
-        return {}
-    if not isinstance(given, Iterable):
-        raise ValueError(f"`{setting}=` takes the names of columns, not {given!r}")
-    is_pair = isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], numbers.Real)
-    items: Any = (
-        given.items() if isinstance(given, Mapping) else [given] if isinstance(given, str) or is_pair else given
-    )
     found = {}
-    for item in items:
+    for item in _items(given, setting):
         if isinstance(item, str):
             item = (item, None) if "=" not in item or item in table else item.rsplit("=", 1)
         name, value = item
         try:
-            found[str(find_column(table, name.strip()))] = value.strip() if isinstance(value, str) else value
+            column = str(find_column(table, name.strip()))
         except ValueError as error:
             raise ValueError(f"`{setting}=`: {error}") from None
+        if column in found:
+            raise ValueError(f"`{setting}=` names {column!r} twice")
+        found[column] = value.strip() if isinstance(value, str) else value
     return found
 
 

@@ -4,23 +4,25 @@ import contextlib
 import fnmatch
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import pandas as pd
 
 from offline_prompts.tables import times
 from offline_prompts.tables.allowed import PromptIndex
-from offline_prompts.tables.columns import as_numbers, as_text, find_column, plain_name, refuse
-from offline_prompts.tables.feedback import FATES, join_feedback, settle_missing
-from offline_prompts.tables.goal import Goal, Named
+from offline_prompts.tables.columns import NOTES, as_numbers, as_text, find_column, plain_name, refuse
+from offline_prompts.tables.feedback import FATES, join_feedback, refuse_blending, settle_missing
+from offline_prompts.tables.files.dsjson import WEIGHT
+from offline_prompts.tables.goal import Goal, Named, columns_named
 from offline_prompts.tables.log_table import LogTable
-from offline_prompts.tables.reading import read_table
+from offline_prompts.tables.paths import JOINED, with_paths
+from offline_prompts.tables.reading import Source, read_table
 from offline_prompts.tables.readings import kind_of
 from offline_prompts.tables.trials import as_rates
+from offline_prompts.tables.where import Condition, Where, conditions, filtered
 
-Source: TypeAlias = str | Path | pd.DataFrame
-_SINGLE = ("prompt", "reward", "propensity", "sentence", "user_id", "time", "allowed")
+_SINGLE = ("prompt", "reward", "propensity", "sentence", "user_id", "time", "allowed", "weight")
+_DEFAULT_NAMES = {"time": times.USUAL_NAMES, "weight": (WEIGHT,)}  # Any other role goes by its own.
 _KNOWN_BEFORE = ("user_id", "time", "allowed")  # The choice of prompt, so that a team may name them as features.
 _NONE = "none"
 _ROWS_TO_SPOT_DATES = 100
@@ -34,9 +36,10 @@ class Layout:
     are not features, and `time="none"` looks for no column. `category` and `text` name columns whose kind is not to be
     guessed. `minimise`, `cost` and `guardrail` are as in `Goal.of`, and the rest as in `feedback`.
     With `trials`, a column of impressions, the reward's column counts the clicks among them.
+    Any name may be a path into a column, as in `paths`, and `prompt` may be several. `where` is as in `conditions`.
     """
 
-    prompt: str | None = None
+    prompt: str | Sequence[str] | None = None
     reward: str | None = None
     propensity: str | None = None
     sentence: str | None = None
@@ -44,6 +47,8 @@ class Layout:
     time: str | None = None
     allowed: str | None = None
     trials: str | None = None
+    weight: str | None = None
+    where: Where | Sequence[Condition] | None = None
     user: Sequence[str] | None = None
     query: Sequence[str] | None = None
     category: Sequence[str] | None = None
@@ -51,23 +56,29 @@ class Layout:
     minimise: bool | None = None
     cost: Named | None = None
     guardrail: Named | None = None
-    feedback: Source | None = None
+    feedback: Source | Sequence[Source] | None = None
     join_on: str | None = None
     missing_feedback: str | None = None
     repeated_feedback: str | None = None
 
+    def single(self, role: str) -> Any:
+        """The name that is given for a role of one column, if any."""
+        given = getattr(self, role)
+        return JOINED.join(given) or None if role == "prompt" and isinstance(given, list | tuple) else given
+
+    @property
+    def named(self) -> list[str]:
+        """All the columns, paths and patterns of the logs that it mentions."""
+        groups = [*map(self.single, (*_SINGLE, "trials")), self.user, self.query, self.category, self.text]
+        names = [name for group in groups for name in (group if isinstance(group, list | tuple) else [group])]
+        names += columns_named(self.cost, "cost") + columns_named(self.guardrail, "guardrail")
+        return [name for name in names if isinstance(name, str)]
+
 
 def open_logs(source: Source | Sequence[Source], layout: Layout, usual: dict[str, str] | None = None) -> LogTable:
     """Reads one table, or several with the same columns. `usual` has other default names for the single columns."""
-    table, notes, usual = _stacked(source), [], usual or {}
-    if (layout.feedback is None) != (layout.join_on is None):
-        raise ValueError("`feedback=` and `join_on=` go together")
-    if layout.feedback is not None and layout.join_on:
-        reward = layout.reward or usual.get("reward", "reward")
-        table, note = join_feedback(
-            table, layout.feedback, layout.join_on, reward, layout.missing_feedback, layout.repeated_feedback
-        )
-        notes.append(note)
+    usual = usual or {}
+    table, notes, applied = _one_table(source, layout, usual)
     names = _single_columns(table, layout, usual)
     goal = Goal.of(table, names["reward"], layout.minimise, layout.cost, layout.guardrail)
     if "trials" in names:
@@ -82,7 +93,7 @@ def open_logs(source: Source | Sequence[Source], layout: Layout, usual: dict[str
         table, rated, metric = (part[metric.notna()] for part in (table, rated, metric))
 
     prompt = as_text(table[names["prompt"]], verbatim=True)
-    refuse(prompt, prompt.isna(), "the prompt is empty")
+    refuse(prompt, prompt.isna(), "the prompt is empty. Leave out rows that have none with `where=`")
     when = _times(table, names, layout, notes)
     guessed = "allowed" in names and layout.allowed is None
     if guessed and not PromptIndex(prompt.unique().tolist()).is_named_in(table[names["allowed"]]):
@@ -98,6 +109,8 @@ def open_logs(source: Source | Sequence[Source], layout: Layout, usual: dict[str
             "The logs have no propensities, so they are estimated from the features and the time. "
             "That holds only if nothing else swayed the choice of prompt."
         )
+    if "weight" in names:
+        refuse(table[names["weight"]], as_numbers(table[names["weight"]], required=True) <= 0, "{} is not above 0")
     if not user | query and layout.user is None:
         notes.append(
             "There are no user or query features, so everyone gets one prompt. Name them with `user=` and `query=`."
@@ -115,16 +128,40 @@ def open_logs(source: Source | Sequence[Source], layout: Layout, usual: dict[str
         rated=rated,
         unrated=unrated,
         notes=notes,
+        where=applied,
     )
+
+
+def _one_table(
+    source: Source | Sequence[Source], layout: Layout, usual: dict[str, str]
+) -> tuple[pd.DataFrame, list[str], list[Condition]]:
+    """The wanted rows, with their feedback and a column for each path. Also notes, and the conditions that applied."""
+    if (layout.feedback is None) != (layout.join_on is None):
+        raise ValueError("`feedback=` and `join_on=` go together")
+    tables = {"logs": read_table(source)} | (
+        {} if layout.feedback is None else {"feedback": read_table(layout.feedback)}
+    )
+    notes = [note for table in tables.values() for note in table.attrs.pop(NOTES, [])]
+    on_filters, applied = filtered(tables, conditions(layout.where))
+    chosen_by = {role: [one.column for one in applied if one.table == role and not one.negated] for role in tables}
+    table = with_paths(tables["logs"], [*layout.named, *usual.values()])
+    reward = layout.reward or usual.get("reward", "reward")
+    if layout.join_on:
+        settings = layout.missing_feedback, layout.repeated_feedback, chosen_by["feedback"]
+        table, note = join_feedback(table, tables["feedback"], layout.join_on, reward, *settings)
+        on_filters.append(note)
+    elif found := find_column(table, reward, required=False):
+        refuse_blending(table, table[found].notna(), [*chosen_by["logs"], found, *layout.named])
+    return table, notes + on_filters, applied
 
 
 def _single_columns(table: pd.DataFrame, layout: Layout, usual: dict[str, str]) -> dict[str, str]:
     names: dict[str, str] = {}
     for role in _SINGLE:
-        given = getattr(layout, role)
+        given = layout.single(role)
         if role == "time" and given == _NONE and _NONE not in table:
             continue
-        defaults = [usual.get(role, role), *(times.USUAL_NAMES if role == "time" else [role])]
+        defaults = [*([usual[role]] if role in usual else []), *_DEFAULT_NAMES.get(role, [role])]
         free = table.columns if given else [name for name in table if name not in names.values()]
         try:
             found = find_column(
@@ -156,7 +193,9 @@ def _times(table: pd.DataFrame, names: dict[str, str], layout: Layout, notes: li
         except ValueError as error:
             if kind_of(table[name]) == "date":  # Then it is the time, and some cell needs mending.
                 raise ValueError(f'{error} (to do without the time, pass `time=` "{_NONE}")') from None
-            notes.append(f"The column {name!r} is not used as the time: {error}. Name the right one with `time=`.")
+            notes.append(
+                f"The column {name!r} is not used as the time: it holds no dates or order. Name one with `time=`."
+            )
         else:
             names["time"] = name
             return found
@@ -194,17 +233,6 @@ def _features(
         forced.setdefault(names["user_id"], "category")
     kinds = {name: forced.get(name) or kind_of(table[name]) for name in user + query}
     return {name: kinds[name] for name in user}, {name: kinds[name] for name in query}
-
-
-def _stacked(source: Source | Sequence[Source]) -> pd.DataFrame:
-    sources = [source] if isinstance(source, str | Path | pd.DataFrame) else list(source)
-    tables = [read_table(one) for one in sources]
-    if len(tables) == 1:
-        return tables[0]
-    for number, (one, table) in enumerate(zip(sources, tables, strict=True), 1):
-        table.columns = [find_column(tables[0], name, required=False) or name for name in table]
-        table.index = table.index.astype("str") + f" of {f'table {number}' if isinstance(one, pd.DataFrame) else one}"
-    return pd.concat(tables)
 
 
 def _matching(table: pd.DataFrame, given: Sequence[str] | None, default: list[str], taken: Any) -> list[str]:

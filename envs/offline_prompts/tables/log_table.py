@@ -13,8 +13,11 @@ from offline_prompts.tables.columns import as_numbers, as_text
 from offline_prompts.tables.goal import Goal
 from offline_prompts.tables.readings import Reading
 from offline_prompts.tables.times import Times, read_times
+from offline_prompts.tables.where import Condition
 
 _RISK = 0.01  # Of taking chance for a difference in how often prompts are rated.
+_NEARLY_ALL = 0.8
+_ROWS_TO_SEE_REPEATS = 20
 _PRIOR_RATINGS = 2  # Each prompt's rate is drawn towards the overall one, as by this many more ratings.
 
 
@@ -34,6 +37,7 @@ class LogTable:
     rated: pd.Series
     unrated: pd.DataFrame
     notes: list[str]
+    where: list[Condition]  # That chose the rows.
 
     def optional(self, role: str) -> pd.Series | None:
         return self.table[self.names[role]] if role in self.names else None
@@ -42,14 +46,43 @@ class LogTable:
         """For estimates, which then encode none."""
         return replace(self, names={role: name for role, name in self.names.items() if role != "sentence"})
 
+    def take(self, rows: np.ndarray, unrated: np.ndarray) -> "LogTable":
+        """Some of the rows, and some of the unrated ones, each given by a mask."""
+        return replace(
+            self,
+            table=self.table[rows],
+            prompt=self.prompt[rows],
+            reward=self.reward[rows],
+            propensity=None if self.propensity is None else self.propensity[rows],
+            times=self.times and Times(self.times.values[rows], self.times.are_dates),
+            rated=self.rated[rows],
+            unrated=self.unrated[unrated],
+        )
+
+    def refuse_rendered_prompts(self) -> None:
+        """Nothing can be learned of prompts that each ran once, and they hold what users wrote."""
+        once = self.counts.index[self.counts["rows"] == 1]
+        rows = self.counts["rows"].sum()
+        if "trials" not in self.names and rows >= _ROWS_TO_SEE_REPEATS and len(once) > _NEARLY_ALL * rows:
+            raise ValueError(
+                f"column {self.names['prompt']!r}: {len(once)} of {rows} rows have a prompt of their own, as rendered "
+                "prompts do, whose template was filled in with each user's details. Name the template's name, version "
+                "or id with `prompt=`. If these really are the candidates, list them in `prompts=`"
+            )
+
     def parsed(self, name: str, rows: Any = slice(None)) -> pd.Series:
-        return Reading((self.user | self.query)[name]).column(self.table[name]).iloc[rows]
+        column = self.table[name]
+        return Reading.fit(column, (self.user | self.query)[name]).column(column.iloc[rows])
 
     @property
     def prompts(self) -> list[str]:
-        """The distinct ones, rated or not, each in its commonest spelling."""
+        """The distinct ones, rated or not, each in its commonest spelling, but 7 before 7.0."""
         unrated = as_text(self.unrated[self.names["prompt"]], verbatim=True).dropna().unique()
-        spelling = {identity(text): text for text in (*unrated, *self.prompt.value_counts(ascending=True).index)}
+        counts = self.prompt.value_counts(ascending=True)
+        spelling = {identity(text): text for text in (*unrated, *counts[counts > 0].index)}
+        spelling |= {
+            key: key for key in counts[counts > 0].index if key in spelling and spelling[key].startswith(f"{key}.")
+        }
         return [spelling[key] for key in sorted(spelling)]
 
     @cached_property
@@ -69,10 +102,15 @@ class LogTable:
     @cached_property
     def counts(self) -> pd.DataFrame:
         """Each prompt's `rows`, dropped ones included, and how many were `rated`. The index is as in `as_text`."""
-        prompt = pd.concat([as_text(self.prompt), as_text(self.unrated[self.names["prompt"]])])
-        rated = np.r_[self.rated, np.zeros(len(self.unrated), bool)]
-        rows = np.ones(len(rated), int) if self.trials is None else self.trials.astype(int)
-        return pd.DataFrame({"rows": rows, "rated": rows * rated}).groupby(prompt.to_numpy()).sum()
+        rows = pd.Series(1 if self.trials is None else self.trials.astype(int), self.table.index)
+        kept = (
+            pd.DataFrame({"rows": rows, "rated": rows * self.rated})
+            .groupby(as_text(self.prompt).array, observed=True)
+            .sum()
+        )
+        dropped = as_text(self.unrated[self.names["prompt"]]).value_counts().to_frame("rows").assign(rated=0)
+        both = pd.concat([part.set_axis(part.index.to_numpy()) for part in (kept, dropped[dropped["rows"] > 0])])
+        return both.groupby(level=0).sum()
 
     @property
     def trials(self) -> np.ndarray | None:
@@ -91,7 +129,12 @@ class LogTable:
 
     @property
     def weight(self) -> np.ndarray | None:
-        """(n,): how many requests each row stands for, if it counts trials, or unrated ones were dropped."""
+        """(n,): how many requests each row stands for, unless all stand for one."""
+        given, implied = self.optional("weight"), self._implied_weight()
+        return implied if given is None else as_numbers(given).to_numpy() * (1 if implied is None else implied)
+
+    def _implied_weight(self) -> np.ndarray | None:
+        """By counting trials, or by dropping unrated rows."""
         if self.unrated.empty:
             return self.trials
         rows, rated = self.counts["rows"], self.counts["rated"]
@@ -115,7 +158,8 @@ class LogTable:
         """All rows that have that column, rated or not, with it as the reward. Also each one's place here, or -1."""
         whole = pd.concat([self.table, self.unrated])
         place = np.r_[np.arange(len(self.table)), np.full(len(self.unrated), -1)]
-        order = np.argsort(whole.index, kind="stable") if whole.index.dtype.kind == "i" else np.arange(len(whole))
+        index: Any = whole.index
+        order = np.lexsort(index.codes[::-1] if index.nlevels > 1 else [index])
         whole, place = whole.iloc[order], place[order]
         kept = (as_numbers(whole[name]).notna() & as_text(whole[self.names["prompt"]]).notna()).to_numpy()
         if not kept.any():
