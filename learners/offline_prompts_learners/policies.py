@@ -29,6 +29,7 @@ class OverPrompts(nn.Module):
     obs_dim: int | None  # None takes any.
     n_prompts: int
     fingerprint: Fingerprint | None = None  # Of the prompts that it was learned on.
+    run: str | None = None  # Of `learn`, which ties it to its featuriser.
 
     @property
     def device(self) -> torch.device:
@@ -231,7 +232,9 @@ class EpsilonGreedyPolicy(_OverModel):
 
     def exploring(self, epsilon: float) -> "EpsilonGreedyPolicy":
         """The same policy with another `epsilon`."""
-        return EpsilonGreedyPolicy(self.model, epsilon, self.candidates, self.support, self.limits)
+        policy = EpsilonGreedyPolicy(self.model, epsilon, self.candidates, self.support, self.limits)
+        policy.run = self.run
+        return policy
 
     def probs(self, obs: np.ndarray, allowed: np.ndarray | None = None) -> np.ndarray:
         """(n, n_prompts) probabilities, with none outside `allowed`, which is (n, n_prompts) of bool."""

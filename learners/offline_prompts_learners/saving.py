@@ -45,7 +45,12 @@ def save_module(module: nn.Module, path: Path) -> None:
     description.encode(module)
     tensors = itertools.chain(module.named_parameters(), module.named_buffers())
     arrays = {name: tensor.detach().cpu().numpy() for name, tensor in tensors}
-    save_arrays(path, "policy", arrays, {"modules": description.modules})
+    save_arrays(
+        path,
+        "policy",
+        arrays,
+        {"modules": description.modules, "run": run if isinstance(run := getattr(module, "run", None), str) else None},
+    )
 
 
 def load_module(path: Path) -> Any:
@@ -63,6 +68,8 @@ def load_module(path: Path) -> Any:
         if "fingerprint" in entry:
             built[-1].fingerprint = Fingerprint(*entry["fingerprint"])
     _fill_tensors(built[-1], arrays, path)
+    if details.get("run"):
+        built[-1].run = details["run"]
     return built[-1]
 
 

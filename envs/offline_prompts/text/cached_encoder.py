@@ -1,11 +1,13 @@
 """A text encoder that remembers: recent texts in memory, and those of whole tables on disk."""
 
+import os
 import sys
 import threading
+import weakref
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from cachetools import LRUCache
@@ -22,6 +24,17 @@ BATCH = 4096  # Texts whose unprojected vectors are held at once.
 _TEXTS_TO_SHOW_PROGRESS = 1024
 _MEMORY = 2**26  # Bytes to remember: 40,000 texts at 384 dimensions, or 200,000 short ones at 20.
 _BYTES_PER_ENTRY = 256  # About what an entry costs beside its numbers.
+_PROBE = "Where is my order? It was due on 3 May, and the café needs it."  # Stored policies depend on it.
+_MAX_DRIFT = 0.05  # Of its vector's length. Rounding to bfloat16 moves it by about 0.01.
+_ENCODERS: "weakref.WeakSet[CachedEncoder]" = weakref.WeakSet()
+
+
+class Pin(NamedTuple):
+    """Which encoder a policy learned with: its name, its `revision`, and its `vector` for a fixed text."""
+
+    name: str
+    revision: str
+    vector: list[float]
 
 
 class CachedEncoder:
@@ -33,19 +46,35 @@ class CachedEncoder:
     """
 
     def __init__(
-        self, name: str, dtype: str = "float32", projection: np.ndarray | None = None, declared: bool = False
+        self,
+        name: str,
+        dtype: str = "float32",
+        projection: np.ndarray | None = None,
+        declared: bool = False,
+        pin: Pin | None = None,
     ) -> None:
         self.name = str(Path(name).resolve()) if Path(name).is_dir() else name
         self.dtype = dtype
         self.projection = projection
         self.declared = declared
+        self.pin = pin
         self._lock = threading.Lock()
+        _ENCODERS.add(self)
         self._memory: LRUCache[tuple[str, str], np.ndarray] = LRUCache(
             _MEMORY, lambda vector: vector.nbytes + _BYTES_PER_ENTRY
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.name, self.dtype, self.projection, self.declared)
+        return type(self), (self.name, self.dtype, self.projection, self.declared, self.pin)
+
+    def pin_down(self) -> None:
+        """From now on, a copy takes this revision, and refuses a model that encodes otherwise."""
+        self.pin = Pin(self.name, self._revision, self([_PROBE], keep=True)[0].tolist())
+
+    def ready(self) -> int:
+        """Loads the model now, and checks it against any `pin`. Gives its number of dimensions."""
+        with self._lock:
+            return self._encode([_PROBE], "query").shape[1]
 
     def __call__(self, texts: Iterable[str], role: str = "query", keep: bool = False) -> np.ndarray:
         """(n, dim). With `keep`, vectors are looked for on disk, and new ones are left there for later runs."""
@@ -78,14 +107,30 @@ class CachedEncoder:
 
     @cached_property
     def _revision(self) -> str:
-        return revision_of(self.name)
+        is_pinned = self.pin is not None and self.pin.name == self.name and not Path(self.name).is_absolute()
+        return self.pin.revision if self.pin and is_pinned else revision_of(self.name)
 
     @cached_property
     def _as_declared(self) -> SentenceEncoder:
-        return SentenceEncoder(self.name, self._revision)
+        encoder = SentenceEncoder(self.name, self._revision)
+        if self.pin is not None:
+            ours, theirs = encoder.encode([_PROBE], "query")[0], np.array(self.pin.vector)
+            if ours.shape != theirs.shape or np.linalg.norm(ours - theirs) > _MAX_DRIFT * np.linalg.norm(theirs):
+                raise ValueError(f"{self.name} is not the encoder that the policy learned with, {self.pin.name}")
+        return encoder
 
     @cached_property
     def _mean_of_states(self) -> "TextEncoder":
         from offline_prompts.text.encoder import TextEncoder  # Slow to import.
 
         return TextEncoder(self.name, self.dtype)
+
+
+def _unlock_all() -> None:
+    """A thread that held a lock at a fork does not exist in the child."""
+    for encoder in _ENCODERS:
+        encoder._lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork.
+    os.register_at_fork(after_in_child=_unlock_all)

@@ -10,6 +10,8 @@ import transformers
 from accelerate import PartialState
 from torch import Tensor
 
+from offline_prompts.text.sentence_encoder import local_first
+
 _BATCH_TOKENS = 2048
 
 
@@ -25,14 +27,14 @@ class TextEncoder:
 
     @cached_property
     def tokenizer(self) -> Any:
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(self.name, padding_side="right")
+        tokenizer: Any = local_first(transformers.AutoTokenizer.from_pretrained, self.name, padding_side="right")
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.model_max_length = min(tokenizer.model_max_length, 512)
         return tokenizer
 
     @cached_property
     def model(self) -> Any:
-        model = transformers.AutoModel.from_pretrained(self.name, dtype=self.dtype)
+        model = local_first(transformers.AutoModel.from_pretrained, self.name, dtype=self.dtype)
         model = model.get_encoder() if model.config.is_encoder_decoder else model
         return model.to(PartialState().device if torch.cuda.is_available() else "cpu").eval()
 

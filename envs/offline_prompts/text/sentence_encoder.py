@@ -1,5 +1,8 @@
 """A sentence encoder, run as its authors declared it: with its own pooling, normalisation, prefixes and length."""
 
+import contextlib
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +18,27 @@ def revision_of(name: str) -> str:
     if Path(name).is_dir():
         files = sorted(path for path in Path(name).rglob("*") if path.is_file())
         return ", ".join(f"{path.stat().st_size} at {path.stat().st_mtime_ns}" for path in files)
+    if Path(name).is_absolute():
+        raise ValueError(f"the encoder's folder {name} is not there: say where it is now with `encoder=`")
     from huggingface_hub import hf_hub_download, try_to_load_from_cache  # Slow to import.
 
     local = try_to_load_from_cache(name, "config.json")
     return Path(local if isinstance(local, str) else hf_hub_download(name, "config.json")).parent.name
+
+
+def local_first(load: Callable[..., Any], name: str, revision: str | None = None, **settings: Any) -> Any:
+    """Loads a hub model from its folder in the cache, if that has it whole.
+
+    By name, even with `local_files_only`, the hub's client makes requests, and those stall where it is out of reach.
+    """
+    from huggingface_hub import try_to_load_from_cache  # Slow to import.
+
+    if Path(name).is_absolute() or Path(name).is_dir():
+        return load(name, **settings)
+    if isinstance(config := try_to_load_from_cache(name, "config.json", revision=revision), str):
+        with contextlib.suppress(OSError, ValueError, TypeError):  # How each library says that a file is missing.
+            return load(str(Path(config).parent), **settings)
+    return load(name, revision=revision, **settings)
 
 
 def fast_precision() -> str:
@@ -30,13 +50,14 @@ def fast_precision() -> str:
     return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
 
 
-def _declares(name: str, revision: str) -> bool:
-    """Whether a model that has been loaded came with sentence-transformers' settings."""
+def _declares(name: str, revision: str) -> bool | None:
+    """Whether a model comes with sentence-transformers' settings. None if the hub has not been asked."""
     from huggingface_hub import try_to_load_from_cache  # Slow to import.
 
     if Path(name).is_dir():
         return (Path(name) / "modules.json").exists()
-    return isinstance(try_to_load_from_cache(name, "modules.json", revision=revision), str)
+    found = try_to_load_from_cache(name, "modules.json", revision=revision)
+    return None if found is None else isinstance(found, str)
 
 
 class SentenceEncoder:
@@ -45,7 +66,9 @@ class SentenceEncoder:
     def __init__(self, name: str, revision: str) -> None:
         from sentence_transformers import SentenceTransformer  # Slow to import.
 
-        self.model: Any = SentenceTransformer(
+        # With only the weights at hand, a local load would silently go without the settings.
+        load = SentenceTransformer if _declares(name, revision) is None else partial(local_first, SentenceTransformer)
+        self.model: Any = load(
             name, revision=None if Path(name).is_dir() else revision, model_kwargs={"dtype": fast_precision()}
         )
         tokenizer = self.model.tokenizer

@@ -40,8 +40,11 @@ def is_unseen(gain: Estimate) -> bool:
     return gain.effective_rows < _MIN_EFFECTIVE_ROWS or gain.unsupported > _MOSTLY_UNSUPPORTED
 
 
-def next_step(gain: Estimate, data: Data) -> NextStep | None:
-    """None if the gain is settled already, is too near 0 for any test, or has hardly been seen."""
+def next_step(gain: Estimate, data: Data, parts: int = 1) -> NextStep | None:
+    """None if the gain is settled already, is too near 0 for any test, or has hardly been seen.
+
+    The gain is from that many `parts` of the size of `data`.
+    """
     if gain.verdict != "unclear" or gain.value == 0 or is_unseen(gain):
         return None
     n = len(data)
@@ -57,7 +60,9 @@ def next_step(gain: Estimate, data: Data) -> NextStep | None:
     if gain.explores and gain.standard_error is not None and gain.unsupported < _NOTABLE_UNSUPPORTED:
         margin = gain.value - gain.lower if gain.value > 0 else gain.upper - gain.value
         growth = ((margin + ndtri(_POWER) * gain.standard_error) / gain.value) ** 2
-        rows_as_now = _rounded_up(n * requests * (growth - 1)) if n * growth < _MAX_ROWS and growth > 1 else None
+        rows_as_now = (
+            _rounded_up(parts * n * requests * (growth - 1)) if parts * n * growth < _MAX_ROWS and growth > 1 else None
+        )
     users = None if data.design.randomised_by in ("request", "time") else _rounded_up(rows * data.design.n_units / n)
     return NextStep(_rounded_up(rows * requests), users, _EVEN_SPLIT, rows_as_now)
 

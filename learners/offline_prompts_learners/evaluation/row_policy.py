@@ -30,28 +30,30 @@ class RowPolicy:
     def of(cls, policy: Policy | None, logs: LoggedDataset) -> Self:
         """Held to what each row allowed. None is the uniform policy."""
         check_prompts(policy, logs.prompts)
-        obs = logs.obs
+
+        def obs(rows: np.ndarray) -> np.ndarray:
+            return np.concatenate([logs.user[rows], logs.query[rows]], axis=1)
 
         def allowed(rows: np.ndarray) -> np.ndarray | None:
             return None if logs.allowed is None else logs.allowed[rows]
 
         if not isinstance(policy, EpsilonGreedyPolicy):
-            return cls(lambda rows: within_allowed(checked_probs(policy, obs[rows], logs.n_prompts), allowed(rows)))
+            return cls(lambda rows: within_allowed(checked_probs(policy, obs(rows), logs.n_prompts), allowed(rows)))
 
         def probs(rows: np.ndarray) -> np.ndarray:
             if policy.limits is None:
-                return policy.probs(obs[rows]) if logs.allowed is None else policy.probs(obs[rows], allowed(rows))
+                return policy.probs(obs(rows)) if logs.allowed is None else policy.probs(obs(rows), allowed(rows))
             # A row that could have had only retired prompts keeps its own, and so counts for no gain.
-            servable = policy.limits(to_tensor(obs[rows], policy.device)).cpu().numpy()
+            servable = policy.limits(to_tensor(obs(rows), policy.device)).cpu().numpy()
             served = (servable if logs.allowed is None else servable & logs.allowed[rows]).any(1)
             values = np.zeros((len(rows), logs.n_prompts), np.float32)
             values[~served, logs.action[rows[~served]]] = 1
-            values[served] = policy.probs(obs[rows[served]], allowed(rows[served]))
+            values[served] = policy.probs(obs(rows[served]), allowed(rows[served]))
             return values
 
         return cls(
             probs,
-            lambda rows: _scores(policy, obs[rows], allowed(rows)),
+            lambda rows: _scores(policy, obs(rows), allowed(rows)),
             policy.epsilon,
             isinstance(policy.model, PromptMeans),
         )

@@ -1,8 +1,9 @@
 """From a team's table of logs to a report and a policy in production."""
 
 from offline_prompts.tables.inspection import inspect_logs
+from offline_prompts_learners.product.assessing import Assessment, evaluate_logs
 from offline_prompts_learners.product.chooser import Chooser, Chosen
 from offline_prompts_learners.product.drafts import score
-from offline_prompts_learners.product.workflow import Assessment, Learned, choose, evaluate_logs, learn
+from offline_prompts_learners.product.workflow import Learned, choose, learn
 
 __all__ = ["Assessment", "Chooser", "Chosen", "Learned", "choose", "evaluate_logs", "inspect_logs", "learn", "score"]

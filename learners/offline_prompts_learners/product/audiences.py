@@ -8,6 +8,7 @@ import pandas as pd
 from offline_prompts.bandit import chunks
 from offline_prompts.logs import LoggedDataset
 from offline_prompts.tables.log_table import LogTable
+from offline_prompts.tables.privacy import has_identifier, may_name_people
 from offline_prompts_learners.data import to_tensor
 from offline_prompts_learners.evaluation.noise import Noise
 from offline_prompts_learners.methods.auto import Fit
@@ -20,6 +21,7 @@ _NOTABLE_GAP = 0.25  # Between a group and everyone, in standard deviations,
 _STANDARD_ERRORS = 4  # and beyond what a group of its size shows by chance.
 _SHARE_STD = 0.4  # Of belonging to a typical category, which puts gaps in shares on that scale.
 _LEVEL_CHARACTERS = 80
+_PEOPLE_TO_HIDE_AMONG = 5
 _WITHHELD_SHOWN = 5
 _LEAST_AUDIENCE = 0.02  # A smaller share of the requests is not worth a reader's time.
 _CONFIRMING_STANDARD_ERRORS = 2
@@ -30,9 +32,21 @@ def sample_rows(logs: LoggedDataset) -> np.ndarray:
 
 
 def columns_of(table: LogTable, rows: np.ndarray) -> dict[str, pd.Series]:
-    """The features that a person could read a group from."""
-    kinds = table.user | table.query
-    return {name: table.parsed(name, rows) for name, kind in kinds.items() if kind != "date"}
+    """The features that a group could be told by. A value that may be one person's is a gap."""
+    kinds = {name: kind for name, kind in (table.user | table.query).items() if name != table.names.get("user_id")}
+    columns = {name: table.parsed(name, rows) for name, kind in kinds.items() if kind in ("number", "category")}
+    user = table.optional("user_id")
+    for name, column in columns.items():
+        if kinds[name] == "category":
+            column = column.astype(object)
+            shown = [
+                level for level in column.dropna().unique() if not (may_name_people(name) or has_identifier(level))
+            ]
+            if user is not None:
+                people = user.iloc[rows].astype(object).groupby(column).nunique()
+                shown = [level for level in shown if people[level] >= _PEOPLE_TO_HIDE_AMONG]
+            columns[name] = column.where(column.isin(shown))
+    return columns
 
 
 def traits(columns: dict[str, pd.Series], group: np.ndarray) -> list[str]:

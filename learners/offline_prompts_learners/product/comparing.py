@@ -38,18 +38,23 @@ class Familiar:
     certain: bool  # Whether `seen` can have missed none.
 
     @classmethod
-    def of(cls, featuriser: Featuriser, table: LogTable, logs: LoggedDataset | None) -> Self:
-        """`logs` are the table as that `featuriser` reads it, if it can."""
+    def of(cls, featuriser: Featuriser, logs: LoggedDataset | None, seen: np.ndarray, certain: bool) -> Self:
+        """`logs` are the table as that `featuriser` reads it, if it can. The rest is from `rows_seen`."""
+        kept = np.zeros(len(seen), bool)
+        if logs is not None and featuriser.seen_units is not None and not seen.all():
+            kept[~seen] = returning(featuriser.seen_units, logs[~seen])
+        return cls(seen, kept, certain)
+
+    @staticmethod
+    def rows_seen(featuriser: Featuriser, table: LogTable) -> tuple[np.ndarray, bool]:
+        """`seen` and `certain`."""
         seen, certain = np.zeros(len(table.table), bool), True
         older = np.ones(len(seen), bool)
         if featuriser.seen_until is not None and table.times is not None and table.times.are_dates:
             older = table.times.values <= featuriser.seen_until
         if older.any():
             seen[older], certain = seen_before(featuriser.seen, featuriser.fingerprints(table)[older])
-        kept = np.zeros(len(seen), bool)
-        if logs is not None and featuriser.seen_units is not None and not seen.all():
-            kept[~seen] = returning(featuriser.seen_units, logs[~seen])
-        return cls(seen, kept, certain)
+        return seen, certain
 
     def notes(self, fair: bool) -> list[str]:
         """`fair` is whether any other users were left to test on."""
@@ -110,9 +115,8 @@ class Baseline:
         featuriser = self.against.featuriser
         readable = {identity(text) for text in table.prompt.unique()} <= set(map(identity, featuriser.prompts))
         try:
-            familiar = Familiar.of(
-                featuriser, table, featuriser.dataset(table.without_sentences()) if readable else None
-            )
+            logs = featuriser.dataset(table.without_sentences()) if readable else None
+            familiar = Familiar.of(featuriser, logs, *Familiar.rows_seen(featuriser, table))
         except ValueError:
             return np.zeros(len(table.table), bool)
         return ~(familiar.seen | familiar.returning)
@@ -163,7 +167,7 @@ def guardrail_gains(
     return gains
 
 
-def in_teams_terms(judged: Judged, table: LogTable, guardrails: dict[str, Estimate]) -> Judged:
+def in_teams_terms(judged: Judged, table: LogTable) -> Judged:
     """With values in the metric's own direction, all of each prompt's rows, and the guardrails' say in the verdict.
 
     Gains stay above 0 for the better.
@@ -175,10 +179,10 @@ def in_teams_terms(judged: Judged, table: LogTable, guardrails: dict[str, Estima
         prompts = prompts.assign(
             value=flip(prompts["value"]), lower=flip(prompts["upper"]), upper=flip(prompts["lower"])
         )
-    if not (table.rated.all() and table.weight is None):
+    if not table.rated.all() or len(table.unrated) or table.trials is not None:
         counts = table.counts.reindex([identity(text) for text in prompts.index], fill_value=0)
         prompts = prompts.assign(rows=counts["rows"].to_numpy(), rated=counts["rated"].to_numpy())
-    breached = any(gain.verdict == "worse" for gain in guardrails.values())
+    breached = any(gain.verdict == "worse" for gain in judged.guardrails.values())
     return replace(
         judged,
         verdict="unclear" if breached and judged.verdict == "better" else judged.verdict,
@@ -186,5 +190,4 @@ def in_teams_terms(judged: Judged, table: LogTable, guardrails: dict[str, Estima
         baseline_value=table.oriented(judged.baseline_value),
         logging_value=table.oriented(judged.logging_value),
         prompts=prompts,
-        guardrails=guardrails,
     )

@@ -8,8 +8,8 @@ from scipy.special import stdtrit
 
 from offline_prompts.tables.columns import as_text, find_column, refuse
 from offline_prompts.tables.featuriser import Featuriser
-from offline_prompts.tables.layout import Source
-from offline_prompts.tables.reading import read_table
+from offline_prompts.tables.paths import with_paths
+from offline_prompts.tables.reading import Source, like, read_table
 from offline_prompts.text.cached_encoder import BATCH
 from offline_prompts_learners.evaluation.ab_table import CONFIDENCE
 from offline_prompts_learners.product.chooser import Chooser
@@ -34,7 +34,9 @@ def score(
     if scorer is None:
         raise ValueError("this policy cannot score: learn again, from logs with 20 or more rows that have a sentence")
     names = [sentence] if sentence else [featuriser.names["sentence"], "sentence"]
-    rows = read_table(table, lone=names)
+    featuriser.ready_encoder()
+    given = read_table(table, lone=names, keep_blank=isinstance(table, pd.DataFrame))
+    rows = with_paths(given, [*names, *filter(None, [by]), *(one.name for one in featuriser.user + featuriser.query)])
     sentences = as_text(rows[find_column(rows, *names)])
     refuse(sentences, sentences.isna(), "the sentence is empty")
     obs = _observations(featuriser, rows)
@@ -47,8 +49,7 @@ def score(
     minimise = featuriser.goal is not None and featuriser.goal.minimise
     if by is None:
         columns = _intervals(scorer, np.concatenate(scores), np.arange(len(rows)))
-        rows = rows.assign(**columns, unfamiliar=np.concatenate(unfamiliar))
-        return rows.set_axis(table.index) if isinstance(table, pd.DataFrame) else rows.reset_index(drop=True)
+        return like(table, given.assign(**columns, unfamiliar=np.concatenate(unfamiliar)))
     labels = as_text(rows[find_column(rows, by)], verbatim=True)
     if labels.name in _RESULTS:
         raise ValueError(f"the result has a column {labels.name!r} of its own: rename the one that `by=` names")

@@ -36,7 +36,7 @@ def on_ratings(words: Wording) -> list[str]:
     if not table.unrated.empty:
         text += f"Unrated rows are left out, so {words.metric} is the mean among those who rate. That is fair only if "
         return [text + "the prompts draw ratings from people who feel alike."]
-    among_rated = table.reward[table.rated].groupby(as_text(table.prompt)[table.rated]).mean()
+    among_rated = table.reward[table.rated].groupby(as_text(table.prompt)[table.rated], observed=True).mean()
     among_rated = among_rated[among_rated.index.isin(counts.index)]
     best = among_rated.idxmin() if table.goal.minimise else among_rated.idxmax()
     text += f"Unrated rows count as 0, so {words.metric} also measures how often a prompt is rated. Among rated rows, "
@@ -53,9 +53,8 @@ def _on_design(words: Wording) -> list[str]:
         notes.append(f"Lower {words.metric} counts as better.")
     if judged.randomised_by != "request":
         who, units = _UNITS[judged.randomised_by]
-        notes.append(
-            f"{who} kept the same prompt, so the evidence is {judged.units:,} {units}, not {len(logs):,} rows."
-        )
+        rows = len(logs) if words.parts == 1 else len(words.table.table)
+        notes.append(f"{who} kept the same prompt, so the evidence is {judged.units:,} {units}, not {rows:,} rows.")
     if not np.ptp(logs.reward):
         notes.append(f"Every row has the same {words.metric}, so no prompt can be told from another.")
     if judged.baseline == "control" and logs.allowed is not None:

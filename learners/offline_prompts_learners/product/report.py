@@ -2,14 +2,13 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jinja2
 import numpy as np
 
 from offline_prompts.bandit import chunks
 from offline_prompts.logs import LoggedDataset
-from offline_prompts.tables.columns import as_text
 from offline_prompts.tables.log_table import LogTable
 from offline_prompts_learners.evaluation.row_policy import RowPolicy
 from offline_prompts_learners.methods.auto import Fit
@@ -22,17 +21,31 @@ from offline_prompts_learners.product.wording import Wording, day
 
 _PROMPTS_SHOWN = 20
 _AUDIENCES_SHOWN = 10
-_EXAMPLES_SHOWN = 2
-_EXAMPLE_ROWS = 50  # Of a prompt's rows, that are searched for distinct examples.
 _PLOT_MARGIN = 1.05
 
 
-def page(report: Report, words: Wording, notes: list[str], chooser: Chooser, logs: LoggedDataset, fit: Fit) -> str:
-    """The report as HTML, with every logged text escaped."""
-    table = words.table
-    rows = audiences.sample_rows(logs)
-    first_choice = _first_choices(chooser, logs[rows])
-    share = np.bincount(first_choice, minlength=logs.n_prompts) / len(rows)
+class Sample(NamedTuple):
+    """What the page shows of the rows that were learned from."""
+
+    table: LogTable
+    outcomes: LoggedDataset  # Of all of them, without features.
+    period: np.ndarray
+    rows: np.ndarray  # A sample,
+    logs: LoggedDataset  # with its features.
+    confirmed: list[int]
+
+    @classmethod
+    def of(cls, table: LogTable, logs: LoggedDataset, fit: Fit) -> Self:
+        rows, none = audiences.sample_rows(logs), np.empty((len(logs), 0), np.float32)
+        outcomes = logs.replace(user=none, query=none, sentence_embedding=None, embedding_spans=())
+        return cls(table, outcomes, fit.trial.study.data.design.period, rows, logs[rows], audiences.confirmed(fit))
+
+
+def page(report: Report, words: Wording, notes: list[str], chooser: Chooser, sample: Sample) -> str:
+    """The report as HTML. Of logged text it holds only prompts and common categories, all escaped."""
+    table, logs = words.table, sample.outcomes
+    first_choice = _first_choices(chooser, sample.logs)
+    share = np.bincount(first_choice, minlength=logs.n_prompts) / len(first_choice)
 
     # The policy's own prompts come first where not all fit, and then the table is in order of lift.
     prompts = report.prompts.reset_index().assign(index=range(logs.n_prompts), share=share)
@@ -59,8 +72,8 @@ def page(report: Report, words: Wording, notes: list[str], chooser: Chooser, log
         retired=[] if limits is None else np.flatnonzero(limits.retired.cpu()).tolist(),
         reach=_PLOT_MARGIN * prompts[["lift_lower", "lift_upper"]].abs().max(axis=None) or 1,
         direction=-1 if table.goal.minimise else 1,
-        timeline=Timeline.of(table, logs, words.study.data.design.period, plotted),
-        audiences=_audiences(table, logs, rows, first_choice, audiences.confirmed(fit)),
+        timeline=Timeline.of(sample.table, logs, sample.period, plotted),
+        audiences=_audiences(sample, first_choice, share),
         in_use=np.count_nonzero(share),
         explore=chooser.policy.epsilon,
         least_propensity=None if table.propensity is None else table.propensity.min(),
@@ -74,26 +87,11 @@ def _first_choices(chooser: Chooser, logs: LoggedDataset) -> np.ndarray:
     return np.concatenate([greedy.probs(rows[part]).argmax(1) for part in chunks(len(logs), logs.n_prompts)])
 
 
-def _audiences(
-    table: LogTable, logs: LoggedDataset, rows: np.ndarray, first_choice: np.ndarray, prompts: list[int]
-) -> list[dict[str, Any]]:
+def _audiences(sample: Sample, first_choice: np.ndarray, share: np.ndarray) -> list[dict[str, Any]]:
     """Largest first. The best single prompt's is shown only beside some other."""
-    columns = audiences.columns_of(table, rows)
-    share = np.bincount(first_choice, minlength=logs.n_prompts) / len(rows)
+    columns = audiences.columns_of(sample.table, sample.rows)
     return [
-        {
-            "prompt": prompt,
-            "share": share[prompt],
-            "traits": audiences.traits(columns, first_choice == prompt),
-            "examples": _examples(table, np.flatnonzero(logs.action == prompt)),
-        }
-        for prompt in sorted(prompts, key=lambda prompt: -share[prompt])[:_AUDIENCES_SHOWN]
-        if share[prompt] and len(prompts) > 1
+        {"prompt": prompt, "share": share[prompt], "traits": audiences.traits(columns, first_choice == prompt)}
+        for prompt in sorted(sample.confirmed, key=lambda prompt: -share[prompt])[:_AUDIENCES_SHOWN]
+        if share[prompt] and len(sample.confirmed) > 1
     ]
-
-
-def _examples(table: LogTable, rows: np.ndarray) -> list[str]:
-    written = table.optional("sentence")
-    if written is None:
-        return []
-    return as_text(written.iloc[rows[:_EXAMPLE_ROWS]]).dropna().unique()[:_EXAMPLES_SHOWN].tolist()

@@ -69,6 +69,7 @@ class Scorer:
     least_similarity: float
     log_lengths: list[float]
     most_rarity: float
+    run: str | None = None  # Of `learn`: see `folder`.
 
     def scores(self, texts: Texts, obs: np.ndarray) -> np.ndarray:
         """(n, 1 + draws). NaN in `obs` stands for the mean."""

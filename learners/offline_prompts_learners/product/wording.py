@@ -30,7 +30,7 @@ def day(days: float) -> str:
 class Wording:
     """`judged` is in the team's terms. `policy` is what to call the new policy in a sentence.
 
-    `single` is its one first choice, if it is known to have just one.
+    `single` is its one first choice, if it is known to have just one. `study` is of one of the logs' `parts`.
     """
 
     judged: Judgement
@@ -39,6 +39,7 @@ class Wording:
     named: Baseline
     policy: str
     single: int | None = None
+    parts: int = 1
 
     @property
     def metric(self) -> str:
@@ -60,7 +61,7 @@ class Wording:
             return what
         if times is not None and times.are_dates and logs.time is not None:
             return f"{what} since {day(logs.time[self.study.is_latest].min())}"
-        return f"{what} in the latest {self.study.is_latest.sum():,} rows"
+        return f"{what} in the latest {self.parts * self.study.is_latest.sum():,} rows"
 
     def level(self, value: float) -> str:
         """A value of the metric."""
