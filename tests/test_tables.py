@@ -141,11 +141,14 @@ def test_a_stored_reading_settles_ambiguous_cells_in_tables_and_requests(logged,
     assert featuriser.user[0].low < featuriser.user[0].reading.cell(meant) < featuriser.user[0].high
 
 
-def test_a_table_that_shows_its_own_spelling_is_read_by_that():
-    assert Reading("number", ",").column(pd.Series(["1.234", "0.5"])).tolist() == [1.234, 0.5]
-    assert Reading("number", ".").column(pd.Series(["1.234", "0,5"])).tolist() == [1234, 0.5]
+def test_a_table_that_contradicts_the_stored_spelling_is_refused_only_where_the_two_differ():
+    assert Reading("number", ",").column(pd.Series(["1.25", "0.5"])).tolist() == [1.25, 0.5]
+    for mark, other in [(",", "0.5"), (".", "0,5")]:
+        with pytest.raises(ValueError, match=r"row 0: the point in '1.234' may mark decimals or thousands"):
+            Reading("number", mark).column(pd.Series(["1.234", other]))
     assert Reading("number").column(pd.Series(["1.234", "1.000.000", None])).tolist()[:2] == [1234, 1e6]
-    assert Reading("date", day_first=True).column(pd.Series(["02/01/1970", "01/13/1970"])).tolist() == [31, 12]
+    with pytest.raises(ValueError, match="day or the month"):
+        Reading("date", day_first=True).column(pd.Series(["02/01/1970", "01/13/1970"]))
 
 
 @given(
