@@ -147,7 +147,7 @@ def test_a_cell_is_the_mean_with_its_t_interval():
 
 @pytest.mark.slow
 def test_the_speed_table_times_each_feature_in_consistent_units(tmp_path):
-    assert set(TIMINGS) == {"speed", "scale", "encoding", "llm"}
+    assert set(TIMINGS) == {"speed", "scale", "reading", "encoding", "llm"}
     result = quick("speed", tmp_path)["result"]
     steps = [numbers(result[f"{env}: reset and step"]) for env in ("synthetic", "movies")]
     cartpole = [microseconds / ratio for microseconds, ratio in steps]
@@ -160,8 +160,9 @@ def test_the_speed_table_times_each_feature_in_consistent_units(tmp_path):
 def test_the_scale_table_shows_what_was_learned_and_the_memory(tmp_path, monkeypatch):
     apart = scale._apart
     monkeypatch.setattr(scale, "_apart", lambda work: work())  # Each process would import PyTorch again.
-    *learned, pruned = quick("scale", tmp_path)["result"].map(numbers)
+    *learned, smaller, larger, pruned = quick("scale", tmp_path)["result"].map(numbers)
     assert all(gigabytes > 0.1 and optimality > 0.2 for _, gigabytes, optimality in learned) and len(learned) == 3
+    assert all(lower <= gain <= upper for *_, gain, lower, upper in (smaller, larger))
     assert 0 < pruned[2] < 5000 and apart(os.getpid) != os.getpid()
 
 
@@ -172,6 +173,12 @@ def test_the_llm_tables_ratio_is_that_of_its_rates(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_reading_table_times_each_format(tmp_path):
+    result = quick("reading", tmp_path)["result"]
+    assert [name.partition(",")[0] for name in result.index] == ["csv", "jsonl", "parquet", "xlsx"]
+    assert all(numbers(text)[1] > 0 for text in result)
+
+
 def test_the_encoding_table_times_short_and_long_texts(tmp_path):
     table = quick("encoding", tmp_path)
     assert [work.split()[1] for work in table.index] == ["short", "long"]

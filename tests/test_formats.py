@@ -118,3 +118,10 @@ def test_benchmark_results_of_version_1_are_not_run_again(tmp_path):
     old, new = ((folder / "default.md").read_text("utf-8").splitlines() for folder in (V1 / "bench", tmp_path))
     del old[1], new[1]  # The rule under the header, whose length is that of the longest name.
     assert [line.split() for line in new[: len(old)]] == [line.split() for line in old]
+
+
+def test_a_teams_policy_of_version_4_keeps_its_paths_and_its_filter():
+    chooser = Chooser.load(STORED / "v4" / "team", explore=0)
+    assert [chooser.choose({"meta": {"shop": shop}}).prompt for shop in range(3)] == ["reply@1", "reply@2", "reply@1"]
+    newer = pd.DataFrame({"kind": ["call", "tool"] * 30, "meta.shop": 1, "name": "reply", "version": [1, 1, 2] * 20})
+    assert evaluate_logs(chooser, newer.assign(reward=range(60))).rows == 30

@@ -213,7 +213,8 @@ chooser.choose({"query": "A long question about my card. " * 30})
 for worker in range(2):
     if not os.fork():
         signal.alarm(60)
-        print(json.dumps([chooser.choose({"query": f"It crashes {worker} times. " * 30}).prompt for _ in range(60)]), flush=True)
+        request = {"query": f"It crashes {worker} times. " * 30}
+        print(json.dumps([chooser.choose(request).prompt for _ in range(60)]), flush=True)
         os._exit(0)
     assert os.wait()[1] == 0
 """

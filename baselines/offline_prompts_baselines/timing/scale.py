@@ -37,6 +37,9 @@ def largest(quick: bool) -> Rows:
             f"learn from a CSV, {million} rows by {prompts} prompts",
             _apart(partial(_learn, folder / "logs.csv", prompts)),
         )
+        for rows in (2 * million, 10 * million):
+            _write_team_logs(folder / "team.csv", rows)
+            yield f"learn from a team's CSV, {rows} rows", _apart(partial(_learn_team_logs, folder / "team.csv"))
         _write_ratings(folder, 10 * million)
         yield f"read and prune {10 * million} ratings", _apart(partial(_prune, folder))
 
@@ -68,6 +71,38 @@ def _learn(path: Path, prompts: int) -> str:
     learned, cost = _measured(partial(product.learn, path, path.with_name("policy")))
     env = _env(prompts)
     return f"{cost}, optimality {op.evaluate(env, TablePolicy(learned.chooser, env), 1000).optimality:.2f}"
+
+
+def team_logs(n: int) -> pd.DataFrame:
+    """Eight prompts at random, over 60 days, for users with two categories and two numbers. Each plan has its best."""
+    rng = np.random.default_rng(0)
+    plan, prompt = rng.integers(3, size=n), rng.integers(8, size=n)
+    seconds = np.sort(rng.integers(60 * 86_400, size=n))
+    return pd.DataFrame(
+        {
+            "user_id": rng.integers(n // 5, size=n),
+            "timestamp": pd.Timestamp("2026-01-01") + pd.to_timedelta(seconds, "s"),
+            "user_plan": pd.Categorical.from_codes(plan, ["free", "pro", "team"]),
+            "user_country": pd.Categorical.from_codes(rng.integers(20, size=n), [f"c{at}" for at in range(20)]),
+            "user_age": rng.integers(18, 80, n),
+            "user_spend": rng.gamma(2, 20, n).round(2),
+            "prompt": pd.Categorical.from_codes(prompt, [f"prompt {at}" for at in range(8)]),
+            "reward": (rng.random(n) < 0.1 + 0.02 * (prompt == plan)).astype(int),
+            "propensity": 1 / 8,
+        }
+    )
+
+
+def _write_team_logs(path: Path, n: int) -> None:
+    with duckdb.connect() as db:
+        db.execute("SET enable_progress_bar = false")
+        db.from_df(team_logs(n)).write_csv(str(path))
+
+
+def _learn_team_logs(path: Path) -> str:
+    learned, cost = _measured(partial(product.learn, path, path.with_name("team"), force=True))
+    gain = learned.report.gain
+    return f"{cost}, gain {gain.value:.4f} ({gain.lower:.4f} to {gain.upper:.4f})"
 
 
 def _write_ratings(folder: Path, n: int) -> None:

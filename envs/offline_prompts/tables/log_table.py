@@ -1,15 +1,17 @@
 """A table of logs whose columns have been found and checked."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from scipy.special import chdtrc
 
 from offline_prompts.tables.cells import identity
-from offline_prompts.tables.columns import as_numbers, as_text
+from offline_prompts.tables.columns import FILE_MARK, TEXT, as_numbers, as_text, find_column
 from offline_prompts.tables.goal import Goal
 from offline_prompts.tables.readings import Reading
 from offline_prompts.tables.times import Times, read_times
@@ -45,6 +47,19 @@ class LogTable:
     def without_sentences(self) -> "LogTable":
         """For estimates, which then encode none."""
         return replace(self, names={role: name for role, name in self.names.items() if role != "sentence"})
+
+    def hold_as_floats(self, names: Iterable[str]) -> None:
+        """Those columns, if they are texts of numbers as programs write them. That halves a large table."""
+        for name in filter(None, (find_column(self.table, name, required=False) for name in names)):
+            column = self.table[name]
+            if (
+                column.dtype == TEXT
+                and column.attrs.get(FILE_MARK, ".") == "."
+                and not column.str.contains(",", regex=False).any()
+            ):
+                self.table[name] = as_numbers(column)
+                del column
+                pa.default_memory_pool().release_unused()
 
     def take(self, rows: np.ndarray, unrated: np.ndarray) -> "LogTable":
         """Some of the rows, and some of the unrated ones, each given by a mask."""

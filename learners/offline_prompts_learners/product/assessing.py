@@ -67,7 +67,7 @@ def evaluate_logs(
             f"{seen.sum()} of these {len(seen)} rows are ones the policy was trained on, and a fair test "
             f"needs at least {MIN_ROWS} newer rows"
         )
-    parts = Parts(table, seed, featuriser.width)
+    parts = Parts(table, seed, featuriser)
     judgements, returning, fair, rows = [], [], True, 0
     for part, own_seen in zip(parts, parts.split(seen), strict=True):
         tested = None  # Frees the last part's features.

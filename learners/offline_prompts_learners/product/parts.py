@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
-from offline_prompts.tables.featuriser import user_hashes
+from offline_prompts.tables.featuriser import Featuriser, user_hashes
 from offline_prompts.tables.log_table import LogTable
 from offline_prompts_learners.evaluation.ab_table import CONFIDENCE
 from offline_prompts_learners.evaluation.estimate import Estimate
 from offline_prompts_learners.evaluation.judgement import Judgement
 
 WHOLE_ROWS = 1_000_000  # Up to this many are one part.
-_PART_BYTES = 1.2e9
+_PART_BYTES = 1.0e9
 _BYTES_PER_ROW = 900  # That learning takes, as measured,
 _BYTES_PER_FEATURE = 28  # and this many more for each feature.
 _MIN_PART_ROWS = 100_000
@@ -28,14 +28,19 @@ _ROWS_AT_ONCE = 2**19
 class Parts(Sequence[LogTable]):
     """Of about equal size. All of a user's rows are in one, so that the parts' errors are independent."""
 
-    def __init__(self, table: LogTable, seed: int, width: int | None = None) -> None:
-        """`width` is the number of features, if a featuriser has been fitted."""
+    def __init__(self, table: LogTable, seed: int, featuriser: Featuriser | None = None) -> None:
+        """The features are those of the `featuriser`, or if there is none yet, of the `table`."""
         self.whole = table
         self.by_user = False
         rows = len(table.table)
-        size = max(_MIN_PART_ROWS, _PART_BYTES / (_BYTES_PER_ROW + _BYTES_PER_FEATURE * (width or _width(table))))
+        size = max(
+            _MIN_PART_ROWS,
+            _PART_BYTES
+            / (_BYTES_PER_ROW + _BYTES_PER_FEATURE * (_width(table) if featuriser is None else featuriser.width)),
+        )
         self._count = 1 if rows <= WHOLE_ROWS else int(np.ceil(rows / min(size, WHOLE_ROWS)))
         if self._count > 1:
+            table.hold_as_floats(_numbers(table, featuriser))
             rng = np.random.default_rng(seed)
             user = table.names.get("user_id")
             users = 0 if user is None else table.table[user].iloc[:: 1 + rows // _SAMPLE_ROWS].nunique()
@@ -78,6 +83,15 @@ class Parts(Sequence[LogTable]):
             hashes = user_hashes(table[user].iloc[rows])
             label[rows] = np.where(hashes < 0, label[rows], hashes % self._count)
         return label
+
+
+def _numbers(table: LogTable, featuriser: Featuriser | None) -> list[str]:
+    """The columns that are read as numbers, with a decimal point."""
+    found = [table.names[role] for role in ("reward", "propensity") if role in table.names]
+    if featuriser is None:
+        return found + [name for name, kind in (table.user | table.query).items() if kind == "number"]
+    readings = {feature.name: feature.reading for feature in featuriser.user + featuriser.query}
+    return found + [name for name, one in readings.items() if one.kind == "number" and one.decimal_mark != ","]
 
 
 def _width(table: LogTable) -> int:
