@@ -323,3 +323,54 @@ def test_other_kinds_of_dsjson_are_named(record, kind, tmp_path):
     write_lines(tmp_path / "logs.json", [record])
     with pytest.raises(ValueError, match=f"line 1: .*{kind}.* not supported"):
         read_table(tmp_path / "logs.json")
+
+
+def test_dsjson_events_are_requests_with_or_without_a_label(tmp_path):
+    x, y, z = ({"_tag": name} for name in "xyz")
+    write_lines(tmp_path / "logs.json", [event([x, y, z], at % 3, -(at % 3 == 2)) for at in range(90)])
+    write_lines(tmp_path / "new.json", [event([x, y, z], 0), {"c": event([x], 0)["c"]}])
+    chooser = learn(tmp_path / "logs.json", explore=0).chooser
+    assert chooser.choose_all(tmp_path / "new.json")["prompt"].tolist() == ["z", "x"]
+
+
+def test_nothing_that_comes_with_the_outcome_is_a_feature_by_default():
+    feedback = [{"score": 1, "comment": "good"}, {"score": 0, "comment": "bad"}]
+    table = pd.DataFrame({"prompt": "a", "user_plan": "pro", "user_feedback": list(map(json.dumps, feedback))})
+    assert list(open_logs(table, Layout(reward="user_feedback.score")).user) == ["user_plan"]
+    flat = pd.json_normalize(table.assign(user_feedback=feedback).to_dict("records"))
+    assert list(open_logs(flat, Layout(reward="user_feedback.score")).user) == ["user_plan"]
+    assert not open_logs(flat, Layout(reward="user_feedback.score", user=["none"])).user
+
+
+def test_the_last_feedback_is_the_latest_in_any_order():
+    logs = pd.DataFrame({"id": ["a", "b"], "prompt": "p"})
+    feedback = pd.DataFrame({"id": ["a", "a", "b"], "reward": [1, 0, 0], "timestamp": map(moment, [9, 2, 3])})
+    joined = open_logs(logs, Layout(feedback=feedback, join_on="id", repeated_feedback="last"))
+    assert joined.reward.tolist() == [1, 0]
+
+
+def test_a_misspelt_alternative_is_refused():
+    table = pd.DataFrame({"prompt": "a", "reward": 1, "plan": ["pro", "free", "team"]})
+    with pytest.raises(ValueError, match="no row has plan=fere"):
+        open_logs(table, Layout(where=["plan=pro", "plan=fere"]))
+
+
+@pytest.mark.parametrize(
+    ("template", "sign"), [("Write to u{}@example.com", "e-mail addresses"), ("Help client {}", "one user only")]
+)
+def test_rendered_prompts_are_refused_though_they_recur(template, sign):
+    users = np.arange(200) % 40
+    with pytest.raises(ValueError, match=f"{sign}, as rendered prompts do"):
+        learn(pd.DataFrame({"user_id": users, "prompt": map(template.format, users), "reward": users % 2}))
+
+
+@pytest.mark.parametrize("orient", ["columns", "split", "records"])
+def test_json_as_pandas_writes_it(orient, tmp_path):
+    table = pd.DataFrame({"prompt": list("abc"), "reward": [1, 0, 1]})
+    table.to_json(tmp_path / "logs.json", orient=orient)
+    assert read_table(tmp_path / "logs.json").to_dict("list") == table.to_dict("list")
+
+
+def test_an_apis_pages_one_a_line(tmp_path):
+    write_lines(tmp_path / "pages.jsonl", [{"data": [{"n": at}, {"n": at + 1}], "meta": {}} for at in (0, 2)])
+    assert read_table(tmp_path / "pages.jsonl")["n"].tolist() == [0, 1, 2, 3]

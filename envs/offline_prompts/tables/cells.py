@@ -17,6 +17,7 @@ LARGEST = 1e18  # A larger number is a fault or a code.
 EXACT_WHOLE = 2**53  # From here on, a float has lost a whole number's last digits.
 MAX_CELL = 2**22  # Characters.
 UNSURE = "?"  # In place of a decimal mark, where there is reason to think that it may be either.
+_FLOAT32_CHARACTERS = 12
 _LONGEST_NUMBER = 400  # Characters: the largest float, written out, has fewer.
 _MISSING = frozenset(
     ["", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "none", "nil", "unknown", "missing", "-", "--", "?", "\\n"]
@@ -24,12 +25,12 @@ _MISSING = frozenset(
 _TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _THUMBS = {
     **dict.fromkeys(
-        ["up", "thumbsup", "thumbup", "upvote", "👍", "like", "liked", "positive", "good", "helpful", "pass"], 1.0
+        ["up", "thumbsup", "thumbup", "upvote", "👍", "like", "liked", "positive", "good", "helpful", "pass", "t"], 1.0
     ),
     **dict.fromkeys(
         ["down", "thumbsdown", "thumbdown", "downvote", "👎", "dislike", "disliked", "negative", "bad"], 0.0
     ),
-    **dict.fromkeys(["unhelpful", "nothelpful", "fail"], 0.0),
+    **dict.fromkeys(["unhelpful", "nothelpful", "fail", "f"], 0.0),
 }
 _AROUND_THUMBS = re.compile("[ _:\ufe0f\U0001f3fb-\U0001f3ff-]")  # With an emoji's skin tones.
 _WHOLE_FLOAT = re.compile(r"(-?\d++)\.0+")
@@ -82,6 +83,18 @@ def identity(text: str) -> str:
 
 
 def identity_of(cell: Any) -> str | None:
+    """The same for a typed value as for the text that a file would hold of it."""
+    if isinstance(cell, datetime.timedelta):
+        cell = pd.Timedelta(cell)
+    elif isinstance(cell, datetime.datetime):
+        cell = cell if cell is pd.NaT else str(cell).removesuffix(" 00:00:00")
+    elif (
+        type(cell) is float
+        and len(repr(cell)) > _FLOAT32_CHARACTERS
+        and abs(cell) < 2**24
+        and float(np.float32(cell)) == cell
+    ):
+        cell = np.float32(cell)  # It was one, before pandas widened it.
     text = text_of(cell)
     return text and identity(text)
 

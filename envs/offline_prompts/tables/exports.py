@@ -21,7 +21,8 @@ class Scores:
 class Export:
     """A table with all of the `marks`. Each role has the names that are tried for it, in turn.
 
-    `keys` are its columns that the feedback's key may match. `calls` keeps the rows that are calls to the LLM.
+    `keys` are its columns that the feedback's key may match. `calls` keeps the rows that are calls to the LLM,
+    and `failures` marks those at which it gave no reply.
     """
 
     name: str
@@ -32,6 +33,7 @@ class Export:
     reward: tuple[str, ...] = ()
     others: dict[str, tuple[str, ...]] = field(default_factory=dict)
     calls: tuple[tuple[str, str], ...] = ()
+    failures: tuple[tuple[str, str], ...] = ()
     metadata: str | None = None
     scores: Scores | None = None
     keys: tuple[str, ...] = ("id",)
@@ -85,6 +87,7 @@ EXPORTS = (
         sentence=("gen_ai.output.messages.assistant",),
         reward=(_OTEL_SCORE,),
         others={"time": ("startTimeUnixNano",), "user_id": ("user.id", "enduser.id")},
+        metadata="attributes",
         scores=Scores((_OTEL_SCORE,), "traceId", f"{_EVALUATION}.name", (_OTEL_SCORE,)),
         keys=("traceId", "spanId"),
     ),
@@ -96,6 +99,7 @@ EXPORTS = (
         sentence=("response.output",),
         reward=("score", "success"),
         others={"user_id": ("testIdx",)},
+        failures=(("failureReason", "2"),),
     ),
     Export(
         "Langfuse traces",
@@ -112,6 +116,7 @@ EXPORTS = (
         prompt=("messages.system",),
         query=("messages.user",),
         sentence=("messages.assistant",),
+        others={"user_id": ("user",)},
         metadata="metadata",
     ),
 )

@@ -21,7 +21,8 @@ _MAX_CODES = 100_000
 _FEW_LEVELS = 20  # Up to this many, their own columns tell learners enough.
 _ROWS_PER_ID = 2  # On average. Whole numbers that recur less have nothing to teach as ids.
 _MIN_LEVEL_ROWS = 3  # A rarer level teaches nothing.
-_WIDE_RANGE = 10_000
+_DIGITS_KEPT = 4
+_LONG_NUMBER = 1e8
 _TAIL = 0.005  # The outermost half percent of numbers are often typing errors, or codes for "unknown",
 _MAX_DISCRETE = 50  # unless there are no more distinct values than this.
 
@@ -68,7 +69,8 @@ class Feature:
         count = len(np.unique(known))
         may_be_ids = kind == "number" and MAX_LEVELS < count <= len(known) / _ROWS_PER_ID and not (known % 1).any()
         tail = _TAIL if count > _MAX_DISCRETE else 0
-        low, high = _rounded_out(*np.quantile(known, [tail, 1 - tail]).tolist())
+        low, high = np.quantile(known, [tail, 1 - tail]).tolist()
+        low, high = _rounded_out(low, high, coarsely=not tail)
         known = known.clip(low, high)
         scaling: dict[str, Any] = {
             "mean": float(known.mean()),
@@ -151,11 +153,12 @@ def _hashes(values: list[Any]) -> list[str]:
     return ["" if pd.isna(value) else hashed(str(value)) for value in values]
 
 
-def _rounded_out(low: float, high: float) -> tuple[float, float]:
-    """To about a thousandth of the range, so that neither end is someone's own number."""
-    if high - low < _WIDE_RANGE:
+def _rounded_out(low: float, high: float, coarsely: bool) -> tuple[float, float]:
+    """So that neither end is someone's own long number: to four digits of the range, or `coarsely` of the ends."""
+    size = max(abs(low), abs(high)) if coarsely and max(abs(low), abs(high)) >= _LONG_NUMBER else high - low
+    if size < 10**_DIGITS_KEPT:
         return low, high
-    step = 10.0 ** math.floor(math.log10((high - low) / _WIDE_RANGE) + 1)
+    step = 10.0 ** (math.floor(math.log10(size)) + 1 - _DIGITS_KEPT)
     return math.floor(low / step) * step, math.ceil(high / step) * step
 
 

@@ -35,7 +35,7 @@ class Featuriser:
     """`names` has the columns that it was fitted on, by role. Three fields record those rows.
 
     `seen` has their fingerprints (see `overlap`), `seen_until` their last time, and `seen_units` whom they gave which
-    prompt, as hashes. Version 1 of the format has only the first. `where` chose the rows.
+    prompt, as hashes. Version 1 of the format has only the first. `where` and `joining` made the table.
     `run` ties it to the policy that was learned with it. Before version 4 it has none, and labels are `as_written`.
     """
 
@@ -51,6 +51,7 @@ class Featuriser:
     seen_units: np.ndarray | None = field(default=None, repr=False)
     goal: Goal | None = None
     where: list[Condition] = field(default_factory=list)
+    joining: dict[str, str] = field(default_factory=dict)
     run: str | None = None
     as_written: bool = False
 
@@ -72,6 +73,7 @@ class Featuriser:
         if sentence or featuriser.reads_text:
             encode.pin_down()
         featuriser.where = logs.where
+        featuriser.joining = logs.joining
         if logs.times is not None and logs.times.are_dates:
             featuriser.seen_until = float(logs.times.values.max())
         return featuriser
@@ -157,6 +159,7 @@ class Featuriser:
         details["as_declared"] = self.encode.declared
         details |= {"seen_until": self.seen_until, "goal": self.goal and dataclasses.asdict(self.goal)}
         details |= {"where": list(map(dataclasses.asdict, self.where)), "run": self.run, "as_written": self.as_written}
+        details["joining"] = self.joining
         details["encoder_pin"] = self.encode.pin and self.encode.pin._asdict()
         if self.seen_units is not None:
             arrays["seen_units"] = self.seen_units

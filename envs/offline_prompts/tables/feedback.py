@@ -1,13 +1,16 @@
 """Joining logs with the feedback that lives in a second table."""
 
+import contextlib
 import re
 from collections.abc import Collection
 
+import numpy as np
 import pandas as pd
 
 from offline_prompts.checks import one_of
 from offline_prompts.tables.columns import TEXT, as_keys, as_numbers, as_text, find_column, plain_name, refuse
 from offline_prompts.tables.paths import column_of
+from offline_prompts.tables.times import USUAL_NAMES, read_times
 
 FATES = {None: "", "zero": " and count as reward 0", "drop": " and were dropped"}
 # Columns that say what a score is of: in any table, and in one that holds nothing but feedback.
@@ -59,7 +62,9 @@ def join_feedback(
         raise ValueError(f"feedback: {error}") from None
     if not wanted.any():
         raise ValueError(f"no feedback matches the logs: keys look like {key.iloc[0]!r} and {their_key.iloc[0]!r}")
-    matched = value[wanted].groupby(place[wanted]).agg(repeated or "last").reindex(range(len(key))).set_axis(key.index)
+    rows = np.flatnonzero(wanted)
+    rows = rows[_oldest_first(scores.iloc[rows])] if repeated == "last" else rows
+    matched = value.iloc[rows].groupby(place[rows]).agg(repeated or "last").reindex(range(len(key))).set_axis(key.index)
     lacking, unused = int(matched.isna().sum()), int((place < 0).sum())
     if missing is None:
         advice = f"{lacking} of {len(logs)} rows have none. Say what that means with `missing_feedback=`: zero or drop"
@@ -68,6 +73,15 @@ def join_feedback(
     note = f"{lacking} of {len(logs)} log rows had no feedback{FATES[missing]}; "
     note += f"{unused} of {len(scores)} feedback rows matched no log row."
     return joined, note
+
+
+def _oldest_first(scores: pd.DataFrame) -> np.ndarray:
+    """An order of the rows: by a column of dates with a usual name, or else as they come."""
+    if (name := find_column(scores, *USUAL_NAMES, required=False)) is not None:
+        with contextlib.suppress(ValueError):
+            if (times := read_times(scores[name], named=False)).are_dates:
+                return times.values.argsort(kind="stable")
+    return np.arange(len(scores))
 
 
 def refuse_blending(scores: pd.DataFrame, used: pd.Series, chosen_by: Collection[str], alone: bool = False) -> None:

@@ -15,8 +15,9 @@ from offline_prompts.tables.exports import EXPORTS, Export, recognise
 from offline_prompts.tables.files.sources import parts_of
 from offline_prompts.tables.layout import Layout, open_logs
 from offline_prompts.tables.log_table import LogTable
-from offline_prompts.tables.proposing import NO_PROMPT, NO_REWARD, holds_scores, propose
+from offline_prompts.tables.proposing import NO_PROMPT, NO_REWARD, holds_only_scores, holds_scores, propose
 from offline_prompts.tables.reading import Source, read_table
+from offline_prompts.tables.rendered import refuse_rendered_prompts
 
 _FILES_TOLD_APART = 200  # More are taken to be parts of one table.
 _NAMES_SCORES = re.compile("score|feedback", re.IGNORECASE)
@@ -75,10 +76,12 @@ def _as_export(sources: list[Source], layout: Layout) -> tuple[Export, list[Sour
                 "these are a tool's scores: give them beside the traces or runs that they are of"
             ) from None
         return None
-    is_log = [recognise(table) is export for table in tables]
+    is_log = [recognise(table) is export and not holds_only_scores(table, export) for table in tables]
+    is_log = is_log if any(is_log) else [True] * len(files)
     logs = sources if all(is_log) else [file for file, kept in zip(files, is_log, strict=True) if kept]
     others = [file for file, kept in zip(files, is_log, strict=True) if not kept]
-    table, feedback = read_table(logs), layout.feedback or others
+    table = tables[0] if len(files) == 1 else read_table(logs)
+    feedback = layout.feedback or others
     settings, notes = propose(export, table, read_table(feedback) if feedback else None)
     if not feedback and settings["reward"] == NO_REWARD and (feedback := _scores_beside(export, files[0], table)):
         settings, notes = propose(export, table, read_table(feedback))
@@ -107,7 +110,7 @@ def _scores_beside(export: Export, file: Source, table: pd.DataFrame) -> list[So
 
 
 def _described(table: LogTable) -> dict[str, Any]:
-    table.refuse_rendered_prompts()
+    refuse_rendered_prompts(table)
     counts = table.counts["rows"]
     if (allowed := table.optional("allowed")) is not None:
         index = PromptIndex(table.prompts)

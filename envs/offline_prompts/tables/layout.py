@@ -15,7 +15,8 @@ from offline_prompts.tables.feedback import FATES, join_feedback, refuse_blendin
 from offline_prompts.tables.files.dsjson import WEIGHT
 from offline_prompts.tables.goal import Goal, Named, columns_named
 from offline_prompts.tables.log_table import LogTable
-from offline_prompts.tables.paths import JOINED, with_paths
+from offline_prompts.tables.paths import JOINED, is_prefix, with_paths
+from offline_prompts.tables.privacy import EMAIL
 from offline_prompts.tables.reading import Source, read_table
 from offline_prompts.tables.readings import kind_of
 from offline_prompts.tables.trials import as_rates
@@ -24,6 +25,7 @@ from offline_prompts.tables.where import Condition, Where, conditions, filtered
 _SINGLE = ("prompt", "reward", "propensity", "sentence", "user_id", "time", "allowed", "weight")
 _DEFAULT_NAMES = {"time": times.USUAL_NAMES, "weight": (WEIGHT,)}  # Any other role goes by its own.
 _KNOWN_BEFORE = ("user_id", "time", "allowed")  # The choice of prompt, so that a team may name them as features.
+_JOINING = ("join_on", "missing_feedback", "repeated_feedback")
 _NONE = "none"
 _ROWS_TO_SPOT_DATES = 100
 
@@ -33,8 +35,9 @@ class Layout:
     """Column names; None looks for a column of the role's own name. Only the prompt and the reward must exist.
 
     `user` and `query` take names or patterns, and default to `user_*` and `query` or `query_*`. `user_id` and `time`
-    are not features, and `time="none"` looks for no column. `category` and `text` name columns whose kind is not to be
-    guessed. `minimise`, `cost` and `guardrail` are as in `Goal.of`, and the rest as in `feedback`.
+    are not features. For `user`, `query` or `time`, "none" looks for no column. `category` and `text` name columns
+    whose kind is not to be guessed. `minimise`, `cost` and `guardrail` are as in `Goal.of`, and the rest as in
+    `feedback`.
     With `trials`, a column of impressions, the reward's column counts the clicks among them.
     Any name may be a path into a column, as in `paths`, and `prompt` may be several. `where` is as in `conditions`.
     """
@@ -129,6 +132,7 @@ def open_logs(source: Source | Sequence[Source], layout: Layout, usual: dict[str
         unrated=unrated,
         notes=notes,
         where=applied,
+        joining={name: value for name in _JOINING if (value := getattr(layout, name))},
     )
 
 
@@ -223,9 +227,13 @@ def _features(
 ) -> tuple[dict[str, str], dict[str, str]]:
     """The user's columns and the query's, each with its kind."""
     outcomes = [*(name for role, name in names.items() if role not in _KNOWN_BEFORE), *goal.cost, *goal.guardrails]
-    taken = [*names.values(), *outcomes]
-    query = _matching(table, layout.query, ["query", "query_*"], taken)
-    user = _matching(table, layout.user, ["user_*"], [*taken, *query])
+    holders = [name for name in table if any(is_prefix(name, outcome) for outcome in outcomes)]
+    taken = [*names.values(), *outcomes, *holders]
+    # The other fields of an outcome's object, such as user_feedback.comment, are no more known than it is.
+    parents = {name.rpartition(".")[0] for name in outcomes} - {"", "user", "query"}
+    beside = [name for name in table if any(is_prefix(parent, name) for parent in parents)]
+    query = _matching(table, layout.query, ["query", "query_*"], taken + beside * (layout.query is None))
+    user = _matching(table, layout.user, ["user_*"], taken + query + beside * (layout.user is None))
     if leaked := [name for name in user + query if name in outcomes]:
         raise ValueError(f"column {leaked[0]!r} is not known before the prompt is chosen, so it cannot be a feature")
     forced = {name: kind for kind in ("category", "text") for name in _matching(table, getattr(layout, kind), [], [])}
@@ -236,7 +244,10 @@ def _features(
 
 
 def _matching(table: pd.DataFrame, given: Sequence[str] | None, default: list[str], taken: Any) -> list[str]:
-    free, found = sorted((name for name in table if name not in taken), key=plain_name), list[str]()
+    if given in (_NONE, [_NONE]) and _NONE not in table:
+        return []
+    free = sorted((name for name in table if name not in taken and not EMAIL.search(name)), key=plain_name)
+    found: list[str] = []
     for pattern in default if given is None else [given] if isinstance(given, str) else given:
         if given is None or ("*" in pattern and pattern not in table):
             matches = [name for name in free if fnmatch.fnmatchcase(plain_name(name), plain_name(pattern))]

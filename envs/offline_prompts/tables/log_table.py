@@ -18,8 +18,6 @@ from offline_prompts.tables.times import Times, read_times
 from offline_prompts.tables.where import Condition
 
 _RISK = 0.01  # Of taking chance for a difference in how often prompts are rated.
-_NEARLY_ALL = 0.8
-_ROWS_TO_SEE_REPEATS = 20
 _PRIOR_RATINGS = 2  # Each prompt's rate is drawn towards the overall one, as by this many more ratings.
 
 
@@ -40,6 +38,7 @@ class LogTable:
     unrated: pd.DataFrame
     notes: list[str]
     where: list[Condition]  # That chose the rows.
+    joining: dict[str, str]  # The settings for feedback that were given.
 
     def optional(self, role: str) -> pd.Series | None:
         return self.table[self.names[role]] if role in self.names else None
@@ -74,17 +73,6 @@ class LogTable:
             unrated=self.unrated[unrated],
         )
 
-    def refuse_rendered_prompts(self) -> None:
-        """Nothing can be learned of prompts that each ran once, and they hold what users wrote."""
-        once = self.counts.index[self.counts["rows"] == 1]
-        rows = self.counts["rows"].sum()
-        if "trials" not in self.names and rows >= _ROWS_TO_SEE_REPEATS and len(once) > _NEARLY_ALL * rows:
-            raise ValueError(
-                f"column {self.names['prompt']!r}: {len(once)} of {rows} rows have a prompt of their own, as rendered "
-                "prompts do, whose template was filled in with each user's details. Name the template's name, version "
-                "or id with `prompt=`. If these really are the candidates, list them in `prompts=`"
-            )
-
     def parsed(self, name: str, rows: Any = slice(None)) -> pd.Series:
         column = self.table[name]
         return Reading.fit(column, (self.user | self.query)[name]).column(column.iloc[rows])
@@ -117,12 +105,10 @@ class LogTable:
     @cached_property
     def counts(self) -> pd.DataFrame:
         """Each prompt's `rows`, dropped ones included, and how many were `rated`. The index is as in `as_text`."""
-        rows = pd.Series(1 if self.trials is None else self.trials.astype(int), self.table.index)
-        kept = (
-            pd.DataFrame({"rows": rows, "rated": rows * self.rated})
-            .groupby(as_text(self.prompt).array, observed=True)
-            .sum()
-        )
+        code, texts = pd.factorize(as_text(self.prompt))
+        rated = self.rated.to_numpy() if self.trials is None else self.trials * self.rated.to_numpy()
+        totals = {"rows": np.bincount(code, self.trials), "rated": np.bincount(code, rated)}
+        kept = pd.DataFrame(totals, texts.tolist()).astype(int)
         dropped = as_text(self.unrated[self.names["prompt"]]).value_counts().to_frame("rows").assign(rated=0)
         both = pd.concat([part.set_axis(part.index.to_numpy()) for part in (kept, dropped[dropped["rows"] > 0])])
         return both.groupby(level=0).sum()

@@ -35,9 +35,8 @@ def attribute(attributes: Mapping[str, Any], name: str) -> Any:
             inner = dict(_fields(outer, attributes[outer]))
             if (found := find_column(inner, name, required=False)) is not None:
                 return inner[found]
-    steps = _steps(name)
-    value = _reach(attributes, steps)
-    if value is None and not any(_is_prefix(outer, steps) for outer in attributes):
+    value = _reach(attributes, _steps(name))
+    if value is None and not any(is_prefix(outer, name) for outer in attributes):
         find_column(attributes, name)
     return value
 
@@ -58,6 +57,12 @@ def inner_names(table: pd.DataFrame, outer: str) -> list[str]:
     sample = [] if column is None else column.dropna().head(_SAMPLE_ROWS).tolist()
     found = (name for cell in sample for name, value in _fields(outer, cell) if not isinstance(value, list))
     return [name for name in dict.fromkeys(found) if name != outer]
+
+
+def is_prefix(outer: str, path: str) -> bool:
+    """Whether the `path` reaches into what `outer` names."""
+    own, steps = _steps(outer), _steps(path)
+    return len(own) < len(steps) and list(map(squashed, own)) == list(map(squashed, steps[: len(own)]))
 
 
 def as_mapping(value: Any) -> Mapping[str, Any] | None:
@@ -83,7 +88,7 @@ def _along_path(table: pd.DataFrame, name: str) -> pd.Series | None:
     """A field may be an object in some rows, and so have columns of its own, and JSON in a string in others."""
     steps = _steps(name)
     own = find_column(table, name, required=False)
-    in_cells = any(_is_prefix(column, steps) for column in table if column != own)
+    in_cells = any(is_prefix(column, name) for column in table if column != own)
     if own is not None and not in_cells:
         return table[own]
     related = [column for column in table if squashed(_steps(column)[0]) == squashed(steps[0])]
@@ -126,11 +131,6 @@ def _joined(table: pd.DataFrame, name: str) -> pd.Series | None:
 
 def _steps(name: str) -> list[str]:
     return re.sub(r"\[(-?\d+)\]", r".\1", name).split(".")
-
-
-def _is_prefix(name: str, steps: list[str]) -> bool:
-    own = _steps(name)
-    return len(own) < len(steps) and list(map(squashed, own)) == list(map(squashed, steps[: len(own)]))
 
 
 def _fields(name: str, value: Any) -> Iterable[tuple[str, Any]]:

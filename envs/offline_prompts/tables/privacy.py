@@ -4,7 +4,7 @@ import re
 
 from offline_prompts.tables.columns import plain_name
 
-_CONTACT = {"email", "mail", "phone", "telephone", "tel", "msisdn", "ip", "ssn", "passport", "iban"}
+_CONTACT = {"email", "mail", "phone", "telephone", "tel", "mobile", "addr", "msisdn", "ip", "ssn", "passport", "iban"}
 _PERSON = {"user", "customer", "member", "account", "client", "person", "patient", "employee", "visitor", "author"}
 _LABEL = {
     "id",
@@ -21,9 +21,8 @@ _LABEL = {
     "handle",
     "address",
 }
-_IDENTIFIER = re.compile(
-    r"[^\s@'\"]{1,64}@[^\s@'\"]{1,255}\.\w+|(?:\d[ ().:-]{0,2}){7,}+|\b[\da-f-]{16,}+", re.IGNORECASE
-)
+EMAIL = re.compile(r"[\w.+-]{1,64}@[\w.-]{1,255}\.[a-zA-Z]{2,}")
+_NUMBER = re.compile(r"(?:\d[ ().:-]{0,2}){7}|(?:\d{1,3}\.){3}\d|[\da-fA-F:-]{16}")
 
 
 def is_personal_number(column: str) -> bool:
@@ -40,4 +39,4 @@ def may_name_people(column: str) -> bool:
 
 def has_identifier(text: str) -> bool:
     """An e-mail address, or a long run of digits or of hexadecimal, such as a telephone number, an address or an id."""
-    return bool(_IDENTIFIER.search(text))
+    return bool(EMAIL.search(text) or _NUMBER.search(text))

@@ -24,6 +24,10 @@ def holds_scores(table: pd.DataFrame, scores: Scores | None) -> bool:
     return scores is not None and all(_count(table, name) for name in scores.marks)
 
 
+def holds_only_scores(table: pd.DataFrame, export: Export) -> bool:
+    return holds_scores(table, export.scores) and not any(_has_all_parts(table, name) for name in export.prompt)
+
+
 def propose(export: Export, logs: pd.DataFrame, feedback: pd.DataFrame | None) -> tuple[dict[str, Any], list[str]]:
     """Settings as `Layout` takes them, less the feedback's own path; and notes on the choices that were open."""
     notes: list[str] = []
@@ -41,6 +45,16 @@ def propose(export: Export, logs: pd.DataFrame, feedback: pd.DataFrame | None) -
         where.append(f"logs:{first}!=")
         logs = logs.loc[_values(logs, first).index]
 
+    for name, value in export.failures:
+        if (_values(logs, name) == value).any():
+            where.append(f"{name}!={value}")
+    if prompt is not None and feedback is not None and not _best_key(export, logs, feedback)[0]:
+        # Each trace has several calls, so the feedback can be of only one kind of them.
+        kinds = _values(logs, first := settings["prompt"][0])
+        where.append(f"logs:{first}={(kind := kinds.mode().iloc[0])}")
+        notes.append(f"A trace has several calls. Check that {kind} is the one that users rated.")
+        logs = logs.loc[kinds.index[kinds == kind]]
+
     if feedback is not None and export.scores is not None:
         settings |= _joined(export, export.scores, logs, feedback, where, notes)
     else:
@@ -48,7 +62,12 @@ def propose(export: Export, logs: pd.DataFrame, feedback: pd.DataFrame | None) -
     for role, names in {"query": export.query, "sentence": export.sentence, **export.others}.items():
         if found := next(filter(None, (_texts(logs, name, several=role == "query") for name in names)), None):
             settings[role] = found if role == "query" else found[0]
+    of_user = [name for name in logs if plain_name(name).startswith("user_") and plain_name(name) != "user_id"]
+    if any(_BY_PEOPLE.search(plain_name(name).removeprefix("user_")) for name in of_user):
+        settings["user"] = ["none"]  # Or a score such as user-rating would be taken for an attribute.
+        fields += [name for name in of_user if not _BY_PEOPLE.search(plain_name(name).removeprefix("user_"))]
     used = [settings.get("reward"), *settings["prompt"], *named]
+    fields = [name for name in fields if "gen_ai." not in name]
     features = [
         name
         for name in fields
@@ -95,7 +114,7 @@ def _joined(
         where.append(f"feedback:{scores.name}={name}")
         feedback = feedback.loc[names.index[names == name]]
     _, ours, theirs = _best_key(export, logs, feedback)
-    reward = next((name for name in scores.values if _count(feedback, name)), scores.values[0])
+    reward = max(scores.values, key=lambda name: min(_count(feedback, name), 2))  # The first that varies.
     settings = {"join_on": ours if ours == theirs else f"{ours}={theirs}", "reward": reward, "missing_feedback": "drop"}
     return settings | ({} if _values(feedback, theirs).is_unique else {"repeated_feedback": "mean"})
 

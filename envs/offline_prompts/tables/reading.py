@@ -68,7 +68,7 @@ def _read_part(part: Part, lone: Sequence[str], keep_blank: bool) -> pd.DataFram
                 text = io.TextIOWrapper(file, "utf-8-sig", newline="")
                 is_json = kind == "json"
                 table = (
-                    records.read_json(text, part.inside)
+                    records.read_json(text, part.inside, keep_blank)
                     if is_json
                     else delimited.read_delimited(text, lone, keep_blank)
                 )

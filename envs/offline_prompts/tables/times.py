@@ -1,5 +1,6 @@
 """Reading the column that says when each row was logged."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -16,6 +17,9 @@ _SAMPLE_ROWS = 2000
 _SECONDS_A_DAY = 86_400
 _LEAST_EPOCH = 1e8  # Seconds since 1970 have been more since 1973, and finer units a thousand times that, in turn.
 _COMPACT_DATES = (1990_01_01, 2099_12_31)
+_SERIAL_DATES = (36_526, 73_050)  # From 2000 to 2099, as spreadsheets count days.
+_SERIAL_1970 = 25_569
+_NAMES_A_DATE = re.compile(r"date|timestamp|_at$")
 _NAMES_THE_MONTH = r"(?i)\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec).*\b\d{4}\b"
 _ROWS_AT_ONCE = 2**18
 _MAX_GAPS = 0.05  # A few rows without a time take their neighbour's. More would blur the periods.
@@ -34,6 +38,12 @@ def read_times(column: pd.Series, named: bool) -> Times:
     if numbers is not None and numbers.count() and numbers.dropna().between(*_COMPACT_DATES).all():
         moments = pd.to_datetime(as_text(numbers), format="%Y%m%d", utc=True, errors="coerce")
         values, are_dates = days_since_1970(moments), True
+    elif (
+        numbers is not None
+        and numbers.dropna().between(*_SERIAL_DATES).all()
+        and _NAMES_A_DATE.search(plain_name(str(column.name)))
+    ):
+        values, are_dates = numbers.to_numpy(float, na_value=np.nan) - _SERIAL_1970, True
     elif numbers is not None and (is_numeric_dtype(column) or numbers.count() > column.count() / 2):
         values = numbers.to_numpy(float, na_value=np.nan)
         typical = np.nanmedian(values) if numbers.count() else 0

@@ -28,7 +28,7 @@ class Condition:
     values: list[str]
     negated: bool = False
     table: str | None = None
-    written: str = field(default="", compare=False)  # For messages, and empty in one that was stored.
+    written: Sequence[str] = field(default=(), compare=False)  # The values, unless it is to be stored.
 
     def holds_in(self, table: pd.DataFrame) -> np.ndarray | None:
         """(rows,) of bool, or None if the table lacks the column."""
@@ -58,9 +58,7 @@ def conditions(where: Where | Sequence[Condition] | None) -> list[Condition]:
         else:
             raise ValueError(f"`where=` takes COLUMN=VALUE or COLUMN!=VALUE, not {one!r}")
     return stored + [
-        Condition(
-            column, sorted(map(_hashed, values)), negated, table, f"{column}{'!' * negated}={' or '.join(values)}"
-        )
+        Condition(column, sorted(map(_hashed, values)), negated, table, values)
         for (column, negated, table), values in grouped.items()
     ]
 
@@ -77,6 +75,8 @@ def filtered(tables: dict[str, pd.DataFrame], wanted: list[Condition]) -> tuple[
         met = {role: mask for role, mask in masks.items() if mask is not None and mask.any()}
         if not met and (condition.written or any(mask is not None for mask in masks.values())):
             raise ValueError(_why_unmet(condition, [tables[role] for role in masks]))
+        for value in condition.written if len(condition.written) > 1 and not condition.negated else ():
+            filtered({role: tables[role] for role in met}, conditions(f"{condition.column}={value}"))  # Or raises.
         for role, mask in met.items():
             kept[role] &= mask
             applied.append(Condition(condition.column, condition.values, condition.negated, role))
@@ -85,8 +85,8 @@ def filtered(tables: dict[str, pd.DataFrame], wanted: list[Condition]) -> tuple[
         columns = " and ".join(dict.fromkeys(one.column for one in applied if one.table == role))
         if not mask.any():
             raise ValueError(f"no row of the {role} meets the conditions on {columns} together")
-        if not mask.all():
-            tables[role] = tables[role][mask]
+        if columns:
+            tables[role] = tables[role] if mask.all() else tables[role][mask]
             notes.append(f"{mask.sum()} of {len(mask)} rows of the {role} were kept, by their {columns}.")
     return notes, applied
 
@@ -107,5 +107,7 @@ def _why_unmet(condition: Condition, tables: list[pd.DataFrame]) -> str:
         names = ", ".join(repr(name) for table in tables for name in table.columns[:30])
         return f"`where=` names no column {condition.column!r}; the columns are {names}"
     seen = [repr(value)[:40] for column in columns for value in column.value_counts().index[:_VALUES_SHOWN].tolist()]
-    problem = condition.written or f"the {condition.column} that the policy learned from (to change it, pass `where=`)"
+    problem = f"the {condition.column} that the policy learned from (to change it, pass `where=`)"
+    if condition.written:
+        problem = f"{condition.column}{'!' * condition.negated}={' or '.join(condition.written)}"
     return f"no row has {problem}; that column holds {', '.join(seen)}"

@@ -60,7 +60,14 @@ def evaluate_logs(
     chooser = policy if isinstance(policy, Chooser) else Chooser.load(policy)
     baseline = Baseline.of(control, against)
     featuriser = chooser.featuriser
-    table = open_logs(logs, Layout(**{**_defaults(featuriser, columns), "user": [], "query": []}), featuriser.names)
+    try:
+        table = open_logs(logs, Layout(**{**_defaults(featuriser, columns), "user": [], "query": []}), featuriser.names)
+    except ValueError as error:
+        if "join_on" in featuriser.joining and columns.get("feedback") is None:
+            raise ValueError(
+                f"{error}. The policy's rewards came from a second table: give it as `feedback=`"
+            ) from None
+        raise
     seen, certain = Familiar.rows_seen(featuriser, table)
     if (~seen).sum() < MIN_ROWS:
         raise ValueError(
@@ -126,8 +133,13 @@ def together(judgements: list[Judgement], parts: Parts, study: Study, rivals: in
 
 
 def _defaults(featuriser: Featuriser, columns: dict[str, Any]) -> dict[str, Any]:
-    """The `columns`, with the policy's filters, and with its goal unless they name another reward."""
-    given = {"where": featuriser.where} | {name: value for name, value in columns.items() if value is not None}
+    """The `columns`, with the policy's filters and rules for feedback, and its goal unless they name a reward."""
+    joining = {name: value for name, value in featuriser.joining.items() if name != "join_on"}
+    if columns.get("feedback") is not None:
+        joining = featuriser.joining
+    given = {"where": featuriser.where, **joining} | {
+        name: value for name, value in columns.items() if value is not None
+    }
     goal = featuriser.goal
     if goal is None or columns.get("reward") not in (None, featuriser.names["reward"]):
         return given

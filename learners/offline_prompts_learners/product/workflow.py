@@ -17,6 +17,7 @@ from offline_prompts.tables.featuriser import Featuriser
 from offline_prompts.tables.layout import Layout, open_logs
 from offline_prompts.tables.log_table import LogTable
 from offline_prompts.tables.reading import Source
+from offline_prompts.tables.rendered import refuse_rendered_prompts
 from offline_prompts.units import assignments
 from offline_prompts_learners.evaluation.study import Study
 from offline_prompts_learners.methods.auto import AutoLearner
@@ -67,12 +68,12 @@ def learn(
         folder.check_free(out, force)
     baseline = Baseline.of(control, against)
     whole = open_logs(logs, Layout(**columns))
+    parts = Parts(whole, seed)
     if prompts is None:
-        whole.refuse_rendered_prompts()
+        refuse_rendered_prompts(whole)
     several = isinstance(retired, Collection) and not isinstance(retired, str)
     never_served = [] if retired is None else list(retired) if several else [retired]
     candidates, only_in_baseline = baseline.candidates(whole, prompts, never_served)
-    parts = Parts(whole, seed)
     table = parts[0]
     featuriser = Featuriser.fit(table, whole.prompts if candidates is None else candidates, encoder)
     dataset = featuriser.dataset(table)

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from offline_prompts.tables.cells import as_json
 from offline_prompts.tables.columns import NOTES
 from offline_prompts.tables.files.frames import from_records
 
@@ -21,24 +22,28 @@ def is_event(value: Any) -> bool:
     return has_context and bool(_MARKS & value.keys() or value["c"].keys() & {"_multi", "_slots"})
 
 
-def read_events(events: Iterable[tuple[str, Any]], torn: Sized) -> pd.DataFrame:
-    """One row per decision, with the shared context as `user_*`. `torn` has any broken last line, once all are read."""
+def read_events(events: Iterable[tuple[str, Any]], torn: Sized, as_requests: bool) -> pd.DataFrame:
+    """One row per decision, with the shared context as `user_*`. `torn` has any broken last line, once all are read.
+
+    `as_requests` keeps every event, and reads no labels.
+    """
     actions = _Actions()
     skipped = Counter[str]()
 
     def rows() -> Iterator[dict[str, Any]]:
         for place, event in events:
             try:
-                if kind := _unsupported_kind(event):
-                    raise NotImplementedError(kind)
-                if reason := _reason_to_skip(event):
-                    skipped[reason] += 1
-                else:
-                    yield _row(event, actions)
-            except NotImplementedError as kind:
-                raise ValueError(f"{place}: {kind} are not supported, only one action for each event") from None
+                kind = _unsupported_kind(event)
+                reason = None if as_requests and "c" in event else _reason_to_skip(event)
+                row = {} if kind or reason else _row(event, actions, as_requests)
             except (ValueError, LookupError, TypeError, AttributeError) as error:
                 raise ValueError(f"{place} is not a DSJSON decision ({type(error).__name__}: {error})") from error
+            if kind:
+                raise ValueError(f"{place}: {kind} are not supported, only one action for each event")
+            if reason:
+                skipped[reason] += 1
+            else:
+                yield row
 
     table = from_records(rows())
     skipped["torn last line"] = len(torn)
@@ -46,12 +51,12 @@ def read_events(events: Iterable[tuple[str, Any]], torn: Sized) -> pd.DataFrame:
     if table.empty:
         raise ValueError(f"it has no labelled decisions, but {counts}")
     names = actions.names()
-    menus = [
-        json.dumps([names[option] for option in menu], ensure_ascii=False) if menu else None for menu in actions.menus
-    ]
-    table = table.assign(prompt=table["prompt"].map(names.__getitem__), allowed=table["allowed"].map(menus.__getitem__))
-    unused = [WEIGHT] * bool((table[WEIGHT] == 1).all()) + ["timestamp"] * bool(table["timestamp"].isna().any())
-    table = table.drop(columns=unused)
+    menus = [as_json([names[option] for option in menu]) if menu else None for menu in actions.menus]
+    table["allowed"] = table["allowed"].map(menus.__getitem__)
+    if not as_requests:
+        table["prompt"] = table["prompt"].map(names.__getitem__)
+        table = table.drop(columns=WEIGHT) if (table[WEIGHT] == 1).all() else table
+    table = table.drop(columns="timestamp") if table["timestamp"].isna().any() else table
     table.attrs = {NOTES: [f"Skipped in the DSJSON: {counts}."]} if counts else {}
     return table
 
@@ -75,34 +80,44 @@ def _reason_to_skip(event: dict[str, Any]) -> str | None:
     return "event(s) with no actions" if event["c"].get("_multi") == [] or event.get("a") == [] else None
 
 
-def _row(event: dict[str, Any], actions: "_Actions") -> dict[str, Any]:
+def _row(event: dict[str, Any], actions: "_Actions", as_request: bool) -> dict[str, Any]:
     """`prompt` and `allowed` are places in `actions`, whose names depend on the whole file."""
     options = event["c"].get("_multi")
     if options is None:
-        chosen = event.get("_label_Action") or event["a"][0]
-        numbers = sorted({chosen, *event["a"]}) if "a" in event else []
-        action, menu = actions.add([{"_tag": str(chosen)}])[0], actions.add([{"_tag": str(one)} for one in numbers])
-    else:
-        index = event["_labelIndex"] if "_labelIndex" in event else (event.get("_label_Action") or event["a"][0]) - 1
-        if not 0 <= index < len(options):
-            raise ValueError(f"the label's action is not one of the {len(options)} in _multi")
-        if all(option == options[0] for option in options[1:]) and options[1:]:  # Only their places tell them apart.
-            options = [{"_tag": str(place + 1)} for place in range(len(options))]
-        menu = actions.add(options)
+        options = [_numbered(number) for number in event.get("a", [])]
+    elif len(options) > 1 and options.count(options[0]) == len(options):  # Only their places tell them apart.
+        options = [_numbered(place + 1) for place in range(len(options))]
+    menu = actions.add(options)
+    return {
+        "id": event.get("EventId"),
+        "timestamp": event.get("Timestamp"),
+        **({} if as_request else _label(event, actions, menu)),
+        "allowed": actions.menus.setdefault(tuple(sorted(menu)), len(actions.menus)),
+        **_flat(event["c"], "user_"),
+    }
+
+
+def _label(event: dict[str, Any], actions: "_Actions", menu: list[int]) -> dict[str, Any]:
+    number = event.get("_label_Action") or next(iter(event.get("a", [])), 0)  # From 1.
+    if "_multi" not in event["c"] and number:
+        (action,) = actions.add([_numbered(number)])
+    elif 0 <= (index := event.get("_labelIndex", number - 1)) < len(menu):
         action = menu[index]
+    else:
+        raise ValueError(f"the label's action is not one of the event's {len(menu)}")
     dropped = event.get("pdrop") or 0
     if not 0 <= dropped < 1:
         raise ValueError(f"pdrop is {dropped}, and must be from 0 to under 1")
     return {
-        "id": event.get("EventId"),
-        "timestamp": event.get("Timestamp"),
         "prompt": action,
         "reward": 0.0 - event["_label_cost"],
         "propensity": event["_label_probability"] if "_label_probability" in event else event["p"][0],
-        "allowed": actions.menus.setdefault(tuple(sorted(menu)), len(actions.menus)),
         WEIGHT: 1 / (1 - dropped),
-        **_flat(event["c"], "user_"),
     }
+
+
+def _numbered(number: int) -> Option:
+    return {"_tag": str(number)}
 
 
 class _Actions:

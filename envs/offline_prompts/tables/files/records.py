@@ -11,9 +11,10 @@ from offline_prompts.tables.files import dsjson
 from offline_prompts.tables.files.frames import from_records
 from offline_prompts.tables.files.sources import MAX_DOCUMENT_BYTES
 
-# Where tools keep their rows. Those with common names count only in a file that is one object.
+# Where tools keep their rows. Those with common names count only in a file that is one object, or in an API's pages.
 _BATCHES = ("resourceSpans.scopeSpans.spans", "resourceLogs.scopeLogs.logRecords", "results.results")
 _WRAPPERS = ("data", "runs", "results", "rows", "items")
+_PAGING = ("meta", "cursors", "pagination", "has_more", "next")
 _SAMPLE = 100
 _DECODER = json.JSONDecoder()
 
@@ -22,14 +23,19 @@ class TornLine(ValueError):
     """The last line stops short, as when a file is copied while it is written."""
 
 
-def read_json(file: IO[str], inside: str | None) -> pd.DataFrame:
-    """`inside` is the path of a list whose items are the rows: in the file, or in each of its usual rows."""
+def read_json(file: IO[str], inside: str | None, keep_blank: bool) -> pd.DataFrame:
+    """`inside` is the path of a list whose items are the rows: in the file, or in each of its usual rows.
+
+    With `keep_blank`, DSJSON's events are requests, and need no label.
+    """
     torn: list[TornLine] = []
     values = _values(file, torn)
     sample = list(itertools.islice(values, _SAMPLE))
     values = itertools.chain(sample, values)
     if any(dsjson.is_event(value) for _, value in sample):
-        return dsjson.read_events(values, torn)
+        return dsjson.read_events(values, torn, as_requests=keep_blank)
+    if len(sample) == 1 and inside is None:
+        values = (row for place, value in values for row in zip(itertools.repeat(place), _transposed(value)))
     table = from_records(_rows(values, inside, alone=len(sample) == 1))
     if torn:
         raise torn[0]
@@ -94,7 +100,7 @@ def _fault(error: Exception, line: int) -> ValueError:
 
 
 def _rows(values: Iterable[tuple[str, Any]], inside: str | None, alone: bool) -> Iterator[dict[str, Any]]:
-    paths = [path.split(".") for path in (*_BATCHES, *(_WRAPPERS if alone else ()))]
+    paths = [path.split(".") for path in (*_BATCHES, *_WRAPPERS)]
     roots = {steps[0] for steps in paths}
     for place, value in values:
         if not isinstance(value, dict):
@@ -102,12 +108,26 @@ def _rows(values: Iterable[tuple[str, Any]], inside: str | None, alone: bool) ->
         if inside is None and roots.isdisjoint(value):
             yield value
             continue
-        rows = next(filter(None, (_unnested(value, steps) for steps in paths)), [value])
+        is_page = alone or value.keys() <= {*_WRAPPERS, *_PAGING}
+        rows = next(filter(None, (_unnested(value, steps) for steps in paths if steps[1:] or is_page)), [value])
         if inside is None:
             yield from rows
         else:
             steps = inside.split(".")
             yield from _unnested(value, steps) or (inner for row in rows for inner in _unnested(row, steps))
+
+
+def _transposed(value: Any) -> list[Any]:
+    """The rows of an object that pandas wrote column by column, or with `orient="split"`. Any other is one row."""
+    if not isinstance(value, dict) or len(value) < 2:
+        return [value]
+    if {"columns", "data"} <= value.keys() <= {"columns", "data", "index"}:
+        return [dict(zip(value["columns"], row, strict=True)) for row in value["data"]]
+    by_number = all(isinstance(one, dict) and one and all(map(str.isdigit, one)) for one in value.values())
+    columns = [list(one.values()) if by_number else one for one in value.values()]
+    if all(isinstance(one, list) and len(one) == len(columns[0]) > 1 for one in columns):
+        return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
+    return [value]
 
 
 def _unnested(value: dict[str, Any], steps: list[str]) -> list[dict[str, Any]]:
