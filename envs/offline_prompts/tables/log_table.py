@@ -60,6 +60,14 @@ class LogTable:
                 del column
                 pa.default_memory_pool().release_unused()
 
+    def drop_unused(self) -> None:
+        """Frees the columns that have no role, such as the requests' ids."""
+        used = {*self.names.values(), *self.user, *self.query, *self.goal.cost, *self.goal.guardrails}
+        for table in (self.table, self.unrated):
+            for name in set(table) - used:
+                del table[name]
+        pa.default_memory_pool().release_unused()
+
     def take(self, rows: np.ndarray, unrated: np.ndarray) -> "LogTable":
         """Some of the rows, and some of the unrated ones, each given by a mask."""
         return replace(

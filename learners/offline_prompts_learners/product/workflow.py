@@ -27,7 +27,7 @@ from offline_prompts_learners.product.chooser import Chooser
 from offline_prompts_learners.product.comparing import Baseline, guardrail_gains, in_teams_terms
 from offline_prompts_learners.product.notes import caveats
 from offline_prompts_learners.product.other_parts import with_other_parts
-from offline_prompts_learners.product.parts import Parts
+from offline_prompts_learners.product.parts import WHOLE_ROWS, Parts
 from offline_prompts_learners.product.scorer import Scorer
 from offline_prompts_learners.product.scorer_fit import fit_scorer
 from offline_prompts_learners.product.wording import Wording, quoted
@@ -68,6 +68,8 @@ def learn(
         folder.check_free(out, force)
     baseline = Baseline.of(control, against)
     whole = open_logs(logs, Layout(**columns))
+    if len(whole.table) > WHOLE_ROWS and against is None:  # Another policy may read other columns.
+        whole.drop_unused()
     parts = Parts(whole, seed)
     if prompts is None:
         refuse_rendered_prompts(whole)
