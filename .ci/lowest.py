@@ -11,4 +11,4 @@ extras = [requirement for extra in project["optional-dependencies"].values() for
 for requirement in project["dependencies"] + extras:
     name, _, bound = requirement.partition(">=")
     if bound and name != "torch":
-        print(f"{name}=={bound}")
+        print(f"{name.partition('[')[0]}=={bound}")  # A constraint may name no extra.

@@ -14,13 +14,14 @@ from offline_prompts_baselines.experiments import drafts, online, paper, quality
 from offline_prompts_baselines.experiments.experiment import Labelled, Options
 from offline_prompts_baselines.experiments.jobs import find, run_job
 from offline_prompts_baselines.experiments.sweep import sweep
-from offline_prompts_baselines.timing import encoding, generation, reading, scale, speed
+from offline_prompts_baselines.timing import encoding, generation, reading, scale, serving, speed
 
 EXPERIMENTS = paper.EXPERIMENTS | quality.EXPERIMENTS | replay.EXPERIMENTS | verdicts.EXPERIMENTS | online.EXPERIMENTS
 EXPERIMENTS |= drafts.EXPERIMENTS
 TIMINGS = {
     "speed": speed.features,
     "scale": scale.largest,
+    "serving": serving.over_http,
     "reading": reading.files,
     "encoding": encoding.against_sentence_transformers,
     "llm": generation.against_generate,

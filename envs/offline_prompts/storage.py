@@ -14,7 +14,17 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-VERSIONS = {"logs": 3, "policy": 4, "world": 1, "featuriser": 4, "scorer": 2, "build step": 1, "wide embeddings": 1}
+VERSIONS = {
+    "logs": 3,
+    "policy": 4,
+    "world": 1,
+    "featuriser": 4,
+    "scorer": 2,
+    "build step": 1,
+    "wide embeddings": 1,
+    "log folder": 1,
+    "history": 1,
+}
 KEY = "offline_prompts"
 _CHECKED = ("policy", "featuriser", "scorer")  # Formats whose header has a checksum.
 _SCRATCH = ".partial-"

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from offline_prompts.bandit import chunks
 from offline_prompts.checks import as_floats, require_finite_features, whole_number, within
 from offline_prompts.fingerprint import Fingerprint, check_order
+from offline_prompts_learners.doubt import Doubt
 from offline_prompts_learners.limits import Limits
 from offline_prompts_learners.nn.layers import Dense, buffer, mlp, rows_by_group
 from offline_prompts_learners.nn.scaling import Standardise
@@ -203,7 +204,7 @@ class EpsilonGreedyPolicy(_OverModel):
     """The best-scoring prompt, or with probability `epsilon` a uniform one.
 
     Only `candidates` (indices) compete for best, and in each context only those that `support` does not withhold.
-    What `limits` rules out is never served, not even to explore.
+    What `limits` rules out is never served, not even to explore. With `doubt`, the best gives some of its share away.
     """
 
     def __init__(
@@ -213,9 +214,11 @@ class EpsilonGreedyPolicy(_OverModel):
         candidates: Tensor | None = None,
         support: TorchPolicy | None = None,
         limits: Limits | None = None,
+        doubt: Doubt | None = None,
     ) -> None:
         super().__init__(model)
         self.limits = limits
+        self.doubt = doubt
         self.epsilon = epsilon
         check_order(support, model.fingerprint)
         self.support = None if support is None else support.on(model.device)
@@ -231,7 +234,7 @@ class EpsilonGreedyPolicy(_OverModel):
         self._epsilon = float(value)
 
     def exploring(self, epsilon: float) -> "EpsilonGreedyPolicy":
-        """The same policy with another `epsilon`."""
+        """The same policy with another `epsilon`, and no other exploration."""
         policy = EpsilonGreedyPolicy(self.model, epsilon, self.candidates, self.support, self.limits)
         policy.run = self.run
         return policy
@@ -248,16 +251,22 @@ class EpsilonGreedyPolicy(_OverModel):
         servable = self.servable(obs, allowed)
         scores = self.competing(obs, servable)
         best = self.candidates[scores.max(1, keepdim=True).indices]
+        exploit: Tensor | float = 1 - self.epsilon
         if servable is None:
             floor = self.epsilon / self.n_prompts
             probs = torch.full((len(obs), self.n_prompts), floor, device=obs.device)
-            return probs.scatter_(1, best, 1 - self.epsilon + floor)
-        count = servable.sum(1, keepdim=True)
-        if not count.all():
-            raise ValueError("no prompt may be served for a request: each is retired, withheld or not allowed")
-        # Where no candidate may be served, there is nothing to choose by.
-        exploit = (1 - self.epsilon) * servable.gather(1, best).float()
-        return (servable * (1 - exploit) / count).scatter_add_(1, best, exploit)
+            probs.scatter_(1, best, 1 - self.epsilon + floor)
+        else:
+            count = servable.sum(1, keepdim=True)
+            if not count.all():
+                raise ValueError("no prompt may be served for a request: each is retired, withheld or not allowed")
+            # Where no candidate may be served, there is nothing to choose by.
+            exploit = exploit * servable.gather(1, best).float()
+            probs = (servable * (1 - exploit) / count).scatter_add_(1, best, exploit)
+        if self.doubt is None:
+            return probs
+        given_away = self.doubt(scores.float(), self.candidates, servable) * exploit
+        return (probs + given_away).scatter_add_(1, best, -given_away.sum(1, keepdim=True))
 
     def servable(self, obs: Tensor, allowed: Tensor | None = None) -> Tensor | None:
         """(b, n_prompts) of bool, or None if every prompt may be served."""

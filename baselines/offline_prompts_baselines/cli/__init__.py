@@ -9,7 +9,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand
 
-from offline_prompts_baselines.cli import product, research
+from offline_prompts_baselines.cli import loop, product, research
 from offline_prompts_baselines.cli.output import printable, with_flags
 
 
@@ -33,6 +33,8 @@ app = typer.Typer(
 )
 for command in (product.inspect, product.learn, product.evaluate, product.choose, product.score):
     app.command(cls=_Command)(command)
+for step in (loop.serve, loop.ship, loop.monitor, loop.rollback):
+    app.command(cls=_Command)(step)
 for tool in (research.demo, research.collect, research.build, research.bench):
     app.command(cls=_Command)(tool)
 

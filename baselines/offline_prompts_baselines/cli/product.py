@@ -19,6 +19,8 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Control = Annotated[str | None, Option(help="The prompt that runs now, as the baseline.")]
 Against = Annotated[Path | None, Option(help="The policy that runs now, as the baseline: a folder made by learn.")]
 Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
+Explore = Annotated[float | None, Option(help="Explore just this share of requests, uniformly.")]
+Encoder = Annotated[str | None, Option(help="The text encoder's folder, if it has moved.")]
 
 _PROMPTS_SHOWN = 10
 _COLUMNS = {
@@ -41,6 +43,7 @@ _REPEATABLE = {
     "cost": "COLUMN=PRICE: charge that much reward for each unit of the column; repeatable.",
     "guardrail": "A column that must not get clearly worse; repeatable. Add =lower or =higher for what is better.",
 }
+HELP = _COLUMNS | _REPEATABLE
 _MINIMISE = "Whether lower rewards are better. [default: only for names like cost, latency and error]"
 _FEATURES = {
     "user": "A column or pattern of user attributes; repeatable. [default: user_*]",
@@ -114,7 +117,9 @@ def learn(
     control: Control = None,
     against: Against = None,
     encoder: Annotated[str | None, Option(help="The text encoder: a name on the model hub, or a folder.")] = None,
-    explore: Annotated[float, Option(help="The share of requests that get a uniform prompt.")] = 0.05,
+    explore: Annotated[
+        float | None, Option(help="Explore just this share of requests, uniformly. [default: where the doubt is]")
+    ] = None,
     seed: int = 0,
     force: Force = False,
     json: Json = False,
@@ -128,10 +133,11 @@ def learn(
     learned = product.learn(logs, out, explore=explore, seed=seed, force=force, **columns)
     report, best = learned.report, learned.chooser.prompts[learned.report.best_single]
     if json:
-        return show_json(_as_json(report) | {"best_single": best, "summary": learned.summary, "notes": learned.notes})
+        in_words = {"summary": learned.summary, "notes": learned.notes}
+        return show_json(_as_json(report) | {"best_single": best, "version": learned.chooser.version} | in_words)
     others = {f"the best single prompt ({best[:60]!r})": report.gain_over_best_single} if report.personalised else {}
     _summary(report, learned.summary, learned.notes, others)
-    say(f"Policy and report: {out / 'report.html'}")
+    say(f"Version {learned.chooser.version}. Policy and report: {out / 'report.html'}")
 
 
 @_with_columns(features=False)
@@ -158,9 +164,10 @@ def choose(
     requests: Annotated[Path, Argument(help="A table with the feature columns that the policy learned from.")],
     out: Annotated[Path | None, Option(help="Write this table instead of printing CSV.")] = None,
     allowed: Annotated[str | None, Option(help="The column that lists each request's prompts.")] = None,
-    explore: Annotated[float | None, Option(help="Replace the policy's share of uniform prompts.")] = None,
+    key: Annotated[str | None, Option(help="A column, such as the user's id, whose values keep their prompts.")] = None,
+    explore: Explore = None,
     seed: int | None = None,
-    encoder: Annotated[str | None, Option(help="The text encoder's folder, if it has moved.")] = None,
+    encoder: Encoder = None,
     force: Force = False,
     json: Json = False,
 ) -> None:
@@ -168,7 +175,8 @@ def choose(
     from offline_prompts_learners import product
 
     check_new(out, force)
-    _deliver(product.choose(policy, requests, allowed=allowed, explore=explore, seed=seed, encoder=encoder), out, json)
+    chosen = product.choose(policy, requests, allowed=allowed, key=key, explore=explore, seed=seed, encoder=encoder)
+    _deliver(chosen, out, json)
 
 
 def score(

@@ -46,6 +46,13 @@ class PromptIndex:
             raise ValueError(f"{repr(cell)[:80]} allows none of the prompts")
         return mask
 
+    def mask_for_request(self, allowed: Any) -> np.ndarray | None:
+        """None if nothing is given."""
+        try:
+            return None if allowed is None else self.mask(allowed)
+        except ValueError as error:
+            raise ValueError(f"allowed: {error}") from None
+
     def masks(self, column: pd.Series) -> np.ndarray:
         """(rows, prompts) of bool"""
         if column.dtype == object:

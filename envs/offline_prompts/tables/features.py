@@ -1,6 +1,7 @@
 """From a column of raw attributes to vectors, in the same way for a table and for one request."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
@@ -10,6 +11,7 @@ import pandas as pd
 
 from offline_prompts.tables.cells import hashed
 from offline_prompts.tables.columns import each_distinct
+from offline_prompts.tables.paths import attribute, column_of
 from offline_prompts.tables.readings import SAMPLE, Reading
 from offline_prompts.text.cached_encoder import BATCH, CachedEncoder
 from offline_prompts.text.projection import project
@@ -35,7 +37,7 @@ class Feature:
     had gaps. A category is one-hot over its commonest `levels`, which are hashed, and any other is all zeros. Many
     levels, or many whole numbers that recur, also get a last entry with the value's place among the hashed `codes`,
     counted from 1, or else 0. Text goes through `space`, or before version 3 of the format, through the encoder and
-    `projection`.
+    `projection`. A request may leave out one that is `optional`.
     """
 
     name: str
@@ -49,6 +51,7 @@ class Feature:
     projection: np.ndarray | None = None
     space: TextSpace | None = None
     codes: list[str] = field(default_factory=list)
+    optional: bool = False
 
     @classmethod
     def fit(
@@ -91,22 +94,34 @@ class Feature:
             return [self.projection.shape[1]]
         return [(1 + self.gaps if self.reading.is_numeric else len(self.levels)) + bool(self.codes)]
 
+    def column_in(self, table: pd.DataFrame) -> pd.Series:
+        try:
+            return column_of(table, self.name)
+        except ValueError:
+            if not self.optional:
+                raise
+            return pd.Series(None, table.index, object, self.name)
+
+    def value_in(self, attributes: Mapping[str, Any]) -> Any:
+        """One request's, as `reading` reads it."""
+        cell = attribute(attributes, self.name, required=not self.optional)
+        try:
+            return self.reading.cell(cell)
+        except ValueError as error:
+            raise ValueError(f"attribute {self.name!r}: {error}") from None
+
     def table(self, column: pd.Series, encode: CachedEncoder) -> np.ndarray:
         """(rows, width)"""
         if self.reading.is_numeric:
-            values = self.reading.column(column).to_numpy()
-            return self._coded(self._numbers(values), values)
+            return self.encoded(self.reading.column(column).to_numpy(), encode)
         codes, texts = each_distinct(column, self.reading.cell)
-        return self._coded(self._texts(texts, encode, keep=True), texts)[codes]
+        return self.encoded(texts, encode, keep=True)[codes]
 
-    def one(self, cell: Any, encode: CachedEncoder) -> np.ndarray:
-        """(width,): the same for one request, without the cost of a table. Nothing is written to disk."""
-        try:
-            value = self.reading.cell(cell)
-        except ValueError as error:
-            raise ValueError(f"attribute {self.name!r}: {error}") from None
-        vector = self._numbers(value) if self.reading.is_numeric else self._texts([value], encode, keep=False)[0]
-        return self._coded(vector[None], [value])[0] if self.codes else vector
+    def encoded(self, values: Any, encode: CachedEncoder, keep: bool = False) -> np.ndarray:
+        """(values, width), for values that have been read. Only with `keep` is anything written to disk."""
+        is_numeric = self.reading.is_numeric
+        vectors = self._numbers(np.asarray(values, float)) if is_numeric else self._texts(values, encode, keep)
+        return self._coded(vectors, values)
 
     def _coded(self, vectors: np.ndarray, values: Any) -> np.ndarray:
         if not self.codes:
@@ -117,9 +132,8 @@ class Feature:
         codes = np.array([self._code_of.get(one, 0) for one in _hashes(distinct.tolist())], np.float32)
         return np.column_stack([vectors, codes[place]])
 
-    def _numbers(self, values: np.ndarray | float) -> np.ndarray:
-        """For an array or, quickly, for one number. The last axis is the encoding."""
-        gap = values != values
+    def _numbers(self, values: np.ndarray) -> np.ndarray:
+        gap = np.isnan(values)
         # fmax takes a gap for the lower bound, which the factor then turns to zero.
         standard = (np.fmin(np.fmax(values, self.low), self.high) - self.mean) / self.scale * (1 - gap)
         return np.array([standard, gap] if self.gaps else [standard], np.float32).T

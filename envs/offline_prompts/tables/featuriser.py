@@ -18,7 +18,6 @@ from offline_prompts.tables.columns import as_keys, as_text, refuse, texts_by
 from offline_prompts.tables.features import DEFAULT_ENCODER, Feature
 from offline_prompts.tables.goal import Goal
 from offline_prompts.tables.log_table import LogTable
-from offline_prompts.tables.paths import attribute, column_of
 from offline_prompts.tables.readings import Reading
 from offline_prompts.tables.vectors import embed_prompts, embedding_spans, fit_features, vectors
 from offline_prompts.tables.where import Condition
@@ -54,6 +53,7 @@ class Featuriser:
     joining: dict[str, str] = field(default_factory=dict)
     run: str | None = None
     as_written: bool = False
+    from_log_folder: bool = False
 
     @classmethod
     def fit(cls, logs: LogTable, prompts: Sequence[str] | None = None, encoder: str = DEFAULT_ENCODER) -> Self:
@@ -64,6 +64,8 @@ class Featuriser:
             raise ValueError(f"there are {len(listed)} distinct prompts, over the limit of {MAX_PROMPTS}")
         _actions(logs.prompt, listed)
         user, query = fit_features(logs.table, logs.user, logs.query, encode)
+        for feature in user + query:
+            feature.optional = feature.name in logs.omitted
         written = logs.optional("sentence")
         sentence = [] if written is None or written.isna().all() else [Feature.fit(written, "text", encode, "document")]
         embedding = embed_prompts(listed, encode)
@@ -74,6 +76,7 @@ class Featuriser:
             encode.pin_down()
         featuriser.where = logs.where
         featuriser.joining = logs.joining
+        featuriser.from_log_folder = logs.is_served
         if logs.times is not None and logs.times.are_dates:
             featuriser.seen_until = float(logs.times.values.max())
         return featuriser
@@ -87,6 +90,13 @@ class Featuriser:
     def width(self) -> int:
         """Of an observation."""
         return sum(sum(feature.widths) for feature in self.user + self.query)
+
+    def with_prompts(self, prompts: Sequence[str]) -> Self:
+        """With those of the `prompts` that it lacks after its own, as prompts of which nothing is known."""
+        known = set(map(identity, self.prompts))
+        added = [text for text in prompts if identity(text) not in known]
+        embedding = np.pad(self.prompt_embedding, ((0, len(added)), (0, 0)))
+        return dataclasses.replace(self, prompts=[*self.prompts, *added], prompt_embedding=embedding)
 
     def ready_encoder(self) -> None:
         """Loads it, and refuses another than the policy learned with, as far as the format's version can tell."""
@@ -134,14 +144,21 @@ class Featuriser:
 
     def observation(self, attributes: Mapping[str, Any]) -> np.ndarray:
         """(1, features) for one request. A missing value must be given as None, so that a misspelt name is caught."""
-        parts = [np.empty(0, np.float32)]
-        for feature in self.user + self.query:
-            parts.append(feature.one(attribute(attributes, feature.name), self.encode))
-        return np.concatenate(parts)[None]
+        return self.encoded([self.values(attributes)])
+
+    def values(self, attributes: Mapping[str, Any]) -> list[Any]:
+        """The first step of `observation`, which finds all faults: each feature's value."""
+        return [feature.value_in(attributes) for feature in self.user + self.query]
+
+    def encoded(self, requests: Sequence[list[Any]]) -> np.ndarray:
+        """(requests, features) from their `values`. It costs little more for many than for one."""
+        columns = zip(self.user + self.query, zip(*requests, strict=True), strict=True)
+        parts = [feature.encoded(list(values), self.encode) for feature, values in columns]
+        return np.concatenate([np.empty((len(requests), 0), np.float32), *parts], axis=1)
 
     def fingerprints(self, logs: LogTable) -> np.ndarray:
         """A hash of each row's features, prompt and reward that survives a change of file format."""
-        columns = [feature.reading.column(column_of(logs.table, feature.name)) for feature in self.user + self.query]
+        columns = [feature.reading.column(feature.column_in(logs.table)) for feature in self.user + self.query]
         prompt = texts_by(normalised_of, logs.prompt) if self.as_written else as_text(logs.prompt)
         total = np.zeros(len(logs.table), np.uint64)
         for column in [*columns, prompt, logs.reward]:
@@ -159,7 +176,7 @@ class Featuriser:
         details["as_declared"] = self.encode.declared
         details |= {"seen_until": self.seen_until, "goal": self.goal and dataclasses.asdict(self.goal)}
         details |= {"where": list(map(dataclasses.asdict, self.where)), "run": self.run, "as_written": self.as_written}
-        details["joining"] = self.joining
+        details |= {"joining": self.joining, "from_log_folder": self.from_log_folder}
         details["encoder_pin"] = self.encode.pin and self.encode.pin._asdict()
         if self.seen_units is not None:
             arrays["seen_units"] = self.seen_units

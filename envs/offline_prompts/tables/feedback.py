@@ -13,6 +13,7 @@ from offline_prompts.tables.paths import column_of
 from offline_prompts.tables.times import USUAL_NAMES, read_times
 
 FATES = {None: "", "zero": " and count as reward 0", "drop": " and were dropped"}
+REPEATED = ("mean", "sum", "max", "last")
 # Columns that say what a score is of: in any table, and in one that holds nothing but feedback.
 _NAMES_A_SCORE = re.compile(r"(^|_)(score|metric|feedback|rating|eval|evaluation|evaluator)_(name|key)$")
 _NAMES_FEEDBACK = re.compile(
@@ -37,7 +38,7 @@ def join_feedback(
     `chosen_by` has the feedback's columns whose values were asked for by name.
     """
     one_of("missing_feedback", missing, *FATES)
-    one_of("repeated_feedback", repeated, None, "mean", "sum", "max", "last")
+    one_of("repeated_feedback", repeated, None, *REPEATED)
     ours, _, theirs = join_on.partition("=")
     key = as_keys(column_of(logs, ours)).astype(TEXT)
     advice = "If a trace has several spans, keep the one that wrote the reply with `where=`"

@@ -3,15 +3,16 @@
 import contextlib
 import fnmatch
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 
+from offline_prompts.checks import one_of
 from offline_prompts.tables import times
 from offline_prompts.tables.allowed import PromptIndex
 from offline_prompts.tables.columns import NOTES, as_numbers, as_text, find_column, plain_name, refuse
-from offline_prompts.tables.feedback import FATES, join_feedback, refuse_blending, settle_missing
+from offline_prompts.tables.feedback import FATES, REPEATED, join_feedback, refuse_blending, settle_missing
 from offline_prompts.tables.files.dsjson import WEIGHT
 from offline_prompts.tables.goal import Goal, Named, columns_named
 from offline_prompts.tables.log_table import LogTable
@@ -19,6 +20,7 @@ from offline_prompts.tables.paths import JOINED, is_prefix, with_paths
 from offline_prompts.tables.privacy import EMAIL
 from offline_prompts.tables.reading import Source, read_table
 from offline_prompts.tables.readings import kind_of
+from offline_prompts.tables.served import SERVED, Served, missing_means
 from offline_prompts.tables.trials import as_rates
 from offline_prompts.tables.where import Condition, Where, conditions, filtered
 
@@ -80,10 +82,13 @@ class Layout:
 
 def open_logs(source: Source | Sequence[Source], layout: Layout, usual: dict[str, str] | None = None) -> LogTable:
     """Reads one table, or several with the same columns. `usual` has other default names for the single columns."""
-    usual = usual or {}
-    table, notes, applied = _one_table(source, layout, usual)
-    names = _single_columns(table, layout, usual)
+    table, served, usual, notes, applied = _one_table(source, layout, usual or {})
+    names = _single_columns(table, layout, usual, [] if served is None else served.attributes)
     goal = Goal.of(table, names["reward"], layout.minimise, layout.cost, layout.guardrail)
+    joining = {name: value for name in _JOINING if (value := getattr(layout, name))}
+    if served is not None:
+        table = _with_feedback_due(table, names["reward"], goal, notes)
+        layout = _for_served(layout, served, table, names["reward"])
     if "trials" in names:
         if goal.guardrails:
             raise ValueError("`guardrail=` needs a row for each request, so it does not go with `trials=`")
@@ -91,6 +96,7 @@ def open_logs(source: Source | Sequence[Source], layout: Layout, usual: dict[str
     metric, rated = settle_missing(table[names["reward"]], layout.missing_feedback)
     if layout.feedback is None and not rated.all():
         notes.append(f"{(~rated).sum()} of {len(table)} log rows had no feedback{FATES[layout.missing_feedback]}.")
+    omitted = [] if served is None else [name for name in served.attributes if table[name].hasnans]
     unrated = table[metric.isna()]
     if len(unrated):
         table, rated, metric = (part[metric.notna()] for part in (table, rated, metric))
@@ -132,20 +138,53 @@ def open_logs(source: Source | Sequence[Source], layout: Layout, usual: dict[str
         unrated=unrated,
         notes=notes,
         where=applied,
-        joining={name: value for name in _JOINING if (value := getattr(layout, name))},
+        joining=joining,
+        is_served=served is not None,
+        omitted=omitted,
     )
+
+
+def _with_feedback_due(table: pd.DataFrame, reward: str, goal: Goal, notes: list[str]) -> pd.DataFrame:
+    """A log folder's rows, less those whose costs have not come yet."""
+    if table[reward].isna().all():
+        raise ValueError(f"no decision has a {reward} yet: send feedback with the decisions' ids")
+    waiting = table[list(goal.cost)].isna().any(axis=1)
+    if waiting.any():
+        notes.append(f"{waiting.sum()} decisions were left out, for want of their {' or '.join(goal.cost)}.")
+    return table[~waiting] if waiting.any() else table
+
+
+def _for_served(layout: Layout, served: Served, table: pd.DataFrame, reward: str) -> Layout:
+    """With a log folder's defaults for what the `layout` leaves open."""
+    layout = replace(layout, missing_feedback=layout.missing_feedback or missing_means(table[reward]))
+    if layout.user is not None and layout.query is not None:
+        return layout
+    user, query = served.features(table)
+    named = [*_matching(table, layout.user, [], []), *_matching(table, layout.query, [], [])]
+    found = {"user": user, "query": query}
+    left_open = {role: names for role, names in found.items() if getattr(layout, role) is None}
+    changes: dict[str, Any] = {role: [name for name in names if name not in named] for role, names in left_open.items()}
+    return replace(layout, **changes)
 
 
 def _one_table(
     source: Source | Sequence[Source], layout: Layout, usual: dict[str, str]
-) -> tuple[pd.DataFrame, list[str], list[Condition]]:
-    """The wanted rows, with their feedback and a column for each path. Also notes, and the conditions that applied."""
+) -> tuple[pd.DataFrame, Served | None, dict[str, str], list[str], list[Condition]]:
+    """The wanted rows, with their feedback and a column for each path.
+
+    Also what they are if `serve` wrote them, the `usual` names for them, notes, and the conditions that applied.
+    """
+    one_of("repeated_feedback", layout.repeated_feedback, None, *REPEATED)
     if (layout.feedback is None) != (layout.join_on is None):
         raise ValueError("`feedback=` and `join_on=` go together")
-    tables = {"logs": read_table(source)} | (
+    tables = {"logs": read_table(source, repeated=layout.repeated_feedback)} | (
         {} if layout.feedback is None else {"feedback": read_table(layout.feedback)}
     )
     notes = [note for table in tables.values() for note in table.attrs.pop(NOTES, [])]
+    served = tables["logs"].attrs.pop(SERVED, None)
+    if served is not None:
+        as_learned = {"reward": usual["reward"]} if usual.get("reward") in served.metrics else {}
+        usual = {role: served.column_for(role) for role in _SINGLE} | as_learned
     on_filters, applied = filtered(tables, conditions(layout.where))
     chosen_by = {role: [one.column for one in applied if one.table == role and not one.negated] for role in tables}
     table = with_paths(tables["logs"], [*layout.named, *usual.values()])
@@ -154,19 +193,23 @@ def _one_table(
         settings = layout.missing_feedback, layout.repeated_feedback, chosen_by["feedback"]
         table, note = join_feedback(table, tables["feedback"], layout.join_on, reward, *settings)
         on_filters.append(note)
-    elif found := find_column(table, reward, required=False):
+    elif served is None and (found := find_column(table, reward, required=False)):
         refuse_blending(table, table[found].notna(), [*chosen_by["logs"], found, *layout.named])
-    return table, notes + on_filters, applied
+    return table, served, usual, notes + on_filters, applied
 
 
-def _single_columns(table: pd.DataFrame, layout: Layout, usual: dict[str, str]) -> dict[str, str]:
+def _single_columns(
+    table: pd.DataFrame, layout: Layout, usual: dict[str, str], attributes: list[str]
+) -> dict[str, str]:
+    """A request's `attributes` take no role unasked, whatever their names, but for the user's id."""
     names: dict[str, str] = {}
     for role in _SINGLE:
         given = layout.single(role)
         if role == "time" and given == _NONE and _NONE not in table:
             continue
         defaults = [*([usual[role]] if role in usual else []), *_DEFAULT_NAMES.get(role, [role])]
-        free = table.columns if given else [name for name in table if name not in names.values()]
+        barred = [] if role == "user_id" else attributes
+        free = table.columns if given else [name for name in table if name not in (*names.values(), *barred)]
         try:
             found = find_column(
                 free, *[given] if given else defaults, required=bool(given) or role in ("prompt", "reward")

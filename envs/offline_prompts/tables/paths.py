@@ -15,6 +15,7 @@ JOINED = "+"  # Between the names of columns that are read as one,
 _BETWEEN = "@"  # and between their values.
 _ATTRIBUTES = "attributes"  # OpenTelemetry's fields may be named without this.
 _TYPED_VALUES = ("stringValue", "doubleValue", "boolValue", "bytesValue")
+_NAMES_SHOWN = 30
 _SAMPLE_ROWS = 200  # That a pattern's fields are looked for in.
 
 
@@ -24,8 +25,8 @@ def column_of(table: pd.DataFrame, name: str) -> pd.Series:
     return table[find_column(table, name)] if found is None else found
 
 
-def attribute(attributes: Mapping[str, Any], name: str) -> Any:
-    """The same for one request. Its outermost name must be there, so that a misspelt one is caught."""
+def attribute(attributes: Mapping[str, Any], name: str, required: bool = True) -> Any:
+    """The same for one request. If `required`, its outermost name must be there, so that a misspelt one is caught."""
     if name in attributes:
         return attributes[name]
     if (found := find_column(attributes, name, required=False)) is not None:
@@ -36,8 +37,9 @@ def attribute(attributes: Mapping[str, Any], name: str) -> Any:
             if (found := find_column(inner, name, required=False)) is not None:
                 return inner[found]
     value = _reach(attributes, _steps(name))
-    if value is None and not any(is_prefix(outer, name) for outer in attributes):
-        find_column(attributes, name)
+    if value is None and required and not any(is_prefix(outer, name) for outer in attributes):
+        given = ", ".join(map(repr, list(attributes)[:_NAMES_SHOWN])) or "none"
+        raise ValueError(f"no attribute {name!r}; the request has {given}. Give a gap as None, or in JSON as null")
     return value
 
 

@@ -14,9 +14,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from offline_prompts.tables import served
 from offline_prompts.tables.cells import UNSURE
 from offline_prompts.tables.columns import FILE_MARK, MIXED, NOTES, find_column
 from offline_prompts.tables.files import columnar, delimited, frames, records, sheets
+from offline_prompts.tables.files.events import Events
 from offline_prompts.tables.files.sources import Part, opened, parts_of
 from offline_prompts.tables.paths import NESTED
 
@@ -24,24 +26,33 @@ Source: TypeAlias = str | Path | pd.DataFrame
 _DAMAGE = (OSError, EOFError, zlib.error, zipfile.BadZipFile, ParseError, pa.ArrowException, LookupError, TypeError)
 
 
-def read_table(source: Source | Sequence[Source], lone: Sequence[str] = (), keep_blank: bool = False) -> pd.DataFrame:
+def read_table(
+    source: Source | Sequence[Source], lone: Sequence[str] = (), keep_blank: bool = False, repeated: str | None = None
+) -> pd.DataFrame:
     """DataFrames, files, folders or patterns of files, or "-" for standard input, one under another.
 
     The index is the row's number below its header, from 1, after its file's name if there are several.
     CSV cells stay text: see `columns`. A CSV whose header is one of the names in `lone` has only that column, whatever
     separators its texts hold. `keep_blank` is for requests: it keeps rows of empty cells, and a DataFrame's dicts.
+    The files that `serve` wrote become one table, as in `served`, with feedback that is `repeated` combined that way.
     """
     sources = [source] if isinstance(source, str | Path | pd.DataFrame) else list(source)
     if not sources or not all(isinstance(one, str | Path | pd.DataFrame) for one in sources):
         raise ValueError("give a table as a path or a DataFrame, or several of those")
     tables: dict[str, pd.DataFrame] = {}
+    events = Events()
     for number, one in enumerate(sources, 1):
         for part in [one] if isinstance(one, pd.DataFrame) else parts_of(one):
             name = str(part) if isinstance(part, Part) else "the table" if len(sources) == 1 else f"table {number}"
             if name in tables:
                 raise ValueError(f"{name} is given twice")
-            table = _read_part(part, lone, keep_blank) if isinstance(part, Part) else _of_frame(part, keep_blank)
+            table = (
+                _read_part(part, lone, keep_blank, events) if isinstance(part, Part) else _of_frame(part, keep_blank)
+            )
             tables[name] = _tidy(table, name, keep_blank)
+    if events.policies or events.decisions:
+        tables = {name: table for name, table in tables.items() if len(table)}
+        tables["the log folder"] = served.as_table(events, repeated)
     if not any(map(len, tables.values())):
         raise ValueError(f"{next(iter(tables))} has no rows")
     return tables.popitem()[1] if len(tables) == 1 else _together(tables)
@@ -55,7 +66,7 @@ def like(source: Source, table: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
-def _read_part(part: Part, lone: Sequence[str], keep_blank: bool) -> pd.DataFrame:
+def _read_part(part: Part, lone: Sequence[str], keep_blank: bool, events: Events) -> pd.DataFrame:
     try:
         with opened(part) as (file, kind), _no_garbage_collection():
             if part.inside and kind in ("csv", "parquet"):
@@ -68,7 +79,7 @@ def _read_part(part: Part, lone: Sequence[str], keep_blank: bool) -> pd.DataFram
                 text = io.TextIOWrapper(file, "utf-8-sig", newline="")
                 is_json = kind == "json"
                 table = (
-                    records.read_json(text, part.inside, keep_blank)
+                    records.read_json(text, part.inside, keep_blank, events)
                     if is_json
                     else delimited.read_delimited(text, lone, keep_blank)
                 )
@@ -133,6 +144,7 @@ def _together(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
     rows = np.concatenate([table.index for table in tables.values()])
     marks = {table.attrs.get(FILE_MARK) for table in tables.values()} - {None}
     notes = [f"{name}: {note}" for name, table in tables.items() for note in table.attrs.get(NOTES, ())]
+    about = next(filter(None, (table.attrs.get(served.SERVED) for table in tables.values())), None)
     known: dict[str, None] = {}
     for table in tables.values():
         others = [name for name in known if name not in table]
@@ -143,6 +155,8 @@ def _together(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
     whole = frames.stacked([table for name in names if len(table := tables.pop(name))])
     codes = [np.repeat(np.arange(len(names), dtype=np.int32), sizes), rows.astype(np.int32)]
     whole.index = pd.MultiIndex([names, pd.RangeIndex(rows.max() + 1)], codes, verify_integrity=False)
+    if about:
+        whole.attrs[served.SERVED] = about
     if notes:
         whole.attrs[NOTES] = notes
     if marks:

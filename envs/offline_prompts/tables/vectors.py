@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 
 from offline_prompts.tables.features import Feature
-from offline_prompts.tables.paths import column_of
 from offline_prompts.text.cached_encoder import CachedEncoder
 from offline_prompts.text.space import WIDTH
 
@@ -33,7 +32,7 @@ def fit_features(
 
 def vectors(features: list[Feature], table: pd.DataFrame, encode: CachedEncoder) -> np.ndarray:
     """(rows, the features' widths together)"""
-    parts = [feature.table(column_of(table, feature.name), encode) for feature in features]
+    parts = [feature.table(feature.column_in(table), encode) for feature in features]
     return np.concatenate([np.empty((len(table), 0), np.float32), *parts], axis=1)
 
 

@@ -60,11 +60,12 @@ def pool_by_rank(plain: Terms, policy: TargetPolicy, scores: ByRows, data: Data,
                 blurred(predicted) - predicted[:, 0],
                 top[:, 0] - blurred(top),
                 centred.expand(len(places), -1),
+                choices.probs.amax(1).expand(len(places), -1),
             ]
         )
 
-    weight_change, square, predicted_change, lead, centred = policy.by_row(measure)
-    greedy = 1 - policy.on_rows.epsilon
+    weight_change, square, predicted_change, lead, centred, likeliest = policy.by_row(measure)
+    greedy = np.minimum(1 - policy.on_rows.epsilon, likeliest[0])  # (n,): the first choice's own share
     slope = _slope(data, centred[0])
     scale = float(data.reward_scaler.scale)
     # What is peculiar to each prompt averages out over many first choices, and not over one.
@@ -75,8 +76,8 @@ def pool_by_rank(plain: Terms, policy: TargetPolicy, scores: ByRows, data: Data,
             direct=plain.direct + greedy * (scale * predicted_change[size] + slope * lead[size]),
             weight=(plain.weight + greedy * weight_change[size]).clip(0),
             expected_square=greedy**2 * square[size],
-            extrapolated=abs(greedy * slope * lead[size].mean()),
-            unexplained=greedy**2 * peculiar,
+            extrapolated=abs(slope * (greedy * lead[size]).mean()),
+            unexplained=greedy.mean() ** 2 * peculiar,
             method="ranked_dr",
         )
         for size in range(len(sizes))

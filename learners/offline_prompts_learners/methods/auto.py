@@ -49,13 +49,13 @@ class AutoLearner:
 
     The policy learns from all rows. `report_` judges it by stand-ins, each of which leaves out `test_fraction` of them.
     The baseline is the policy `against`, or else the prompt `control`, or else the latest rows' logging policy.
-    `explore` is the probability of a uniform prompt instead of the best. `retired` prompts teach, and are never served.
-    Prompts are given by index or by text.
+    `explore` is the probability of a uniform prompt instead of the best, and None explores where the doubt is.
+    `retired` prompts teach, and are never served. Prompts are given by index or by text.
     """
 
     seed: int = 0
     test_fraction: float = 0.2
-    explore: float = 0.0
+    explore: float | None = 0.0
     control: int | str | None = None
     against: Policy | Arm | None = None
     retired: Sequence[int | str] = ()
@@ -103,7 +103,8 @@ class AutoLearner:
 
     def _learn(self, logs: LoggedDataset, generator: Generator | None, unrated: Unrated | None = None) -> Fit:
         fraction("test_fraction", self.test_fraction)
-        within("explore", self.explore, 0, 1)
+        if self.explore is not None:
+            within("explore", self.explore, 0, 1)
         rng = seeded(self.seed)
         data = Data.of(logs, self.device)
         if len(logs) < MIN_ROWS:
@@ -132,9 +133,16 @@ class AutoLearner:
         trial = Trial(table, self.seed, stand_ins.predictions(data), selection)
         chosen, arm = contenders.personalised, contenders.personalised.arm(logs)
         # Contexts may differ in how much they like each prompt, and still all like the same one best.
-        if not contenders.users_differ or (contenders.by_table and trial.lead(arm, contenders.rival.arm(logs)) <= 0):
+        if not contenders.users_differ or (contenders.by_table and self._lead(trial, contenders, arm) <= 0):
             chosen, arm = contenders.single, contenders.single.arm(logs)
         return Fit(trial, selection, stand_ins, contenders, chosen, arm)
+
+    def _lead(self, trial: Trial, contenders: Contenders, arm: Arm) -> float:
+        """Of personalising, whose `arm` it is. What each side spends on its own doubts does not count."""
+        logs = trial.study.data.logs
+        if self.explore is not None:
+            return trial.lead(arm, contenders.rival.arm(logs))
+        return trial.lead(*(one.without_exploring().arm(logs) for one in (contenders.personalised, contenders.rival)))
 
     def _report(self, fit: Fit, trial: Trial, arm: Arm, best_single: Arm) -> Report:
         return Report(

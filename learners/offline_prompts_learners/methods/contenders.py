@@ -9,6 +9,7 @@ from torch import Tensor
 
 from offline_prompts.logs import LoggedDataset
 from offline_prompts_learners.data import to_tensor
+from offline_prompts_learners.doubt import Doubt
 from offline_prompts_learners.evaluation.ab_table import FEW_PROMPTS, ABTable
 from offline_prompts_learners.evaluation.intervals import Picked
 from offline_prompts_learners.evaluation.row_policy import RowPolicy
@@ -17,6 +18,8 @@ from offline_prompts_learners.evaluation.trial import Arm
 from offline_prompts_learners.limits import Limits
 from offline_prompts_learners.methods.candidates import context_support, mean_scores, ranker, shortlist
 from offline_prompts_learners.methods.cross_fitting import StandIns
+from offline_prompts_learners.methods.exploring import Exploring
+from offline_prompts_learners.models.reward import FittedModel
 from offline_prompts_learners.models.reward.means import PromptMeans
 from offline_prompts_learners.policies import EpsilonGreedyPolicy
 
@@ -81,28 +84,32 @@ class Contenders:
         stand_ins: StandIns,
         candidates: Tensor,
         limits: Limits | None,
-        explore: float,
+        explore: float | None,
         rng: torch.Generator,
     ) -> Self:
-        """Only `candidates` compete for first choice."""
+        """Only `candidates` compete for first choice. An `explore` of None is left to the logs."""
         data = study.data
         support = context_support(study, rng)
         fold = stand_ins.fold.cpu().numpy()
         level = float(data.reward_scaler.mean)
         rankers = [ranker(data, model, candidates) for model in stand_ins.models]
         means = [mean_scores(data, rng, model) for model in rankers]
+        by_table = data.n_prompts <= min(FEW_PROMPTS, max(_HANDFUL, len(data) / _ROWS_FOR_TABLE))
+        exploring = Exploring.by_doubt(table, stand_ins, by_table) if explore is None else Exploring(explore)
+
+        def greedy(model: FittedModel, among: Tensor, doubt: Doubt | None) -> EpsilonGreedyPolicy:
+            return EpsilonGreedyPolicy(model, exploring.uniform, among, support, limits, doubt)
 
         def for_everyone(effect: Tensor) -> EpsilonGreedyPolicy:
-            return EpsilonGreedyPolicy(PromptMeans.of(data, effect, level), explore, candidates, support, limits)
+            return greedy(PromptMeans.of(data, effect, level), candidates, exploring.single)
 
         *folded, personalised = (
-            EpsilonGreedyPolicy(model, explore, shortlist(data, rng, model, candidates, mean), support, limits)
+            greedy(model, shortlist(data, rng, model, candidates, mean), exploring.personalised)
             for model, mean in zip(rankers, means, strict=True)
         )
         *folded_singles, final_single = map(for_everyone, means)
         rival = Contender(final_single, folded_singles, fold)
 
-        by_table = data.n_prompts <= min(FEW_PROMPTS, max(_HANDFUL, len(data) / _ROWS_FOR_TABLE))
         effect = means[-1]
         if by_table:
             # No model may overrule a clear result of the test itself.

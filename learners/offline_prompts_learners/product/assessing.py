@@ -23,7 +23,13 @@ from offline_prompts_learners.methods.contenders import Contender
 from offline_prompts_learners.models.reward import FittedModel
 from offline_prompts_learners.models.reward.predictions import Predictions
 from offline_prompts_learners.product.chooser import Chooser
-from offline_prompts_learners.product.comparing import Baseline, Familiar, guardrail_gains, in_teams_terms
+from offline_prompts_learners.product.comparing import (
+    Baseline,
+    Familiar,
+    among_other_prompts,
+    guardrail_gains,
+    in_teams_terms,
+)
 from offline_prompts_learners.product.notes import caveats
 from offline_prompts_learners.product.parts import Parts, pooled
 from offline_prompts_learners.product.wording import Wording
@@ -68,6 +74,8 @@ def evaluate_logs(
                 f"{error}. The policy's rewards came from a second table: give it as `feedback=`"
             ) from None
         raise
+    if table.is_served:  # It may have been written under other versions too.
+        featuriser = featuriser.with_prompts(table.prompts)
     seen, certain = Familiar.rows_seen(featuriser, table)
     if (~seen).sum() < MIN_ROWS:
         raise ValueError(
@@ -111,16 +119,20 @@ def judge_on(
     if chooser.featuriser.seen_units is None and study.data.design.randomised_by in ("user", "features"):
         fair = False
 
+    knows_all = dataset.n_prompts == len(chooser.prompts)
+
     def arm_of(rows: LoggedDataset, place: np.ndarray | None = None) -> Arm:
-        arm = Contender(chooser.policy).arm(rows)
+        arm = Contender(chooser.policy).arm(rows) if knows_all else Arm(among_other_prompts(chooser, rows.obs, rows))
         return arm if fair else replace(arm, rows=np.zeros(len(rows), bool))
 
     rival = baseline.arm_in(table.table[kept], dataset, baseline.fair_rows(table)[kept])
     # The policy's own model takes noise out of the estimate, and it has not seen these rows.
     model = chooser.policy.model
-    trial = Trial(ABTable(study), seed, Predictions.of(study.data, model) if isinstance(model, FittedModel) else None)
+    predictions = Predictions.of(study.data, model) if knows_all and isinstance(model, FittedModel) else None
+    trial = Trial(ABTable(study), seed, predictions)
     judged = judge(trial, arm_of(dataset), baseline.control_in(dataset), rival)
-    guardrails = guardrail_gains(table, chooser.featuriser, arm_of, baseline, seed, ~kept)
+    featuriser = chooser.featuriser.with_prompts(dataset.prompt_text or [])
+    guardrails = guardrail_gains(table, featuriser, arm_of, baseline, seed, ~kept)
     return Tested(replace(judged, guardrails=guardrails), study, fair)
 
 

@@ -1,6 +1,5 @@
 """Serving a learned policy."""
 
-import contextlib
 import functools
 import os
 from collections.abc import Collection, Mapping
@@ -13,12 +12,13 @@ import torch
 
 from offline_prompts.bandit import chunks, sample_actions
 from offline_prompts.tables.allowed import PromptIndex
-from offline_prompts.tables.columns import find_column, squashed
+from offline_prompts.tables.columns import as_keys, find_column, squashed
 from offline_prompts.tables.featuriser import Featuriser
-from offline_prompts.tables.paths import attribute, with_paths
+from offline_prompts.tables.paths import attribute, column_of, with_paths
 from offline_prompts.tables.reading import Source, like, read_table
 from offline_prompts_learners.policies import EpsilonGreedyPolicy
 from offline_prompts_learners.product import folder as stored
+from offline_prompts_learners.product.keys import as_key, draw_for
 from offline_prompts_learners.product.scorer import Scorer
 
 
@@ -32,7 +32,8 @@ class Chosen(NamedTuple):
 class Chooser:
     """A policy with its featuriser and prompts. One instance may serve many threads.
 
-    `explore` replaces the policy's probability of a uniform prompt. Draws differ in every process, even with a `seed`.
+    `explore` replaces the policy's exploration by that probability of a uniform prompt. Draws without a key differ in
+    every process, even with a `seed`.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Chooser:
         seed: int | None = None,
         scorer: Scorer | None = None,
     ) -> None:
+        self.version = stored.Stored(featuriser, policy, scorer).version
         if explore is not None:
             policy = policy.exploring(explore)
         self.featuriser = featuriser
@@ -64,25 +66,26 @@ class Chooser:
             featuriser.ready_encoder()
         return cls(featuriser, policy, explore, seed, scorer)
 
-    def choose(self, attributes: Mapping[str, Any], allowed: Collection[str] | None = None) -> Chosen:
-        """A prompt for one request's raw attributes, keyed as the logs' columns were.
+    def choose(
+        self, attributes: Mapping[str, Any], allowed: Collection[str] | None = None, key: str | int | None = None
+    ) -> Chosen:
+        """A prompt for one request's raw attributes, keyed as the logs' columns were. It is one of those `allowed`.
 
-        It is one of those `allowed`, which may also be among the attributes as it was in the logs, or as a list.
+        A `key`, such as the user's id, keeps its prompt for as long as the policy and the attributes stay the same.
         """
-        if allowed is None and "allowed" in self.featuriser.names:
-            with contextlib.suppress(ValueError):  # A request may leave it out.
-                allowed = attribute(attributes, self.featuriser.names["allowed"])
-        elif allowed is None and isinstance(attributes.get("allowed"), list | tuple | set):
-            allowed = attributes["allowed"]
-        try:
-            mask = None if allowed is None else self.index.mask(allowed)[None]
-        except ValueError as error:
-            raise ValueError(f"allowed: {error}") from None
-        action, propensity = self._draw(self.featuriser.observation(attributes), mask)
+        mask = self.index.mask_for_request(self.allowed_in(attributes) if allowed is None else allowed)
+        obs = self.featuriser.observation(attributes)
+        action, propensity = self._draw(obs, None if mask is None else mask[None], [as_key(key)])
         return Chosen(self.prompts[action[0]], float(propensity[0]))
 
-    def choose_all(self, requests: Source, allowed: str | None = None) -> pd.DataFrame:
-        """The requests, with `prompt` and `propensity` columns added or replaced. `allowed` names a column.
+    def allowed_in(self, attributes: Mapping[str, Any]) -> Any:
+        """The prompts that a request allows among its attributes, as the logs' rows did, or in a list. Else None."""
+        if "allowed" in self.featuriser.names:
+            return attribute(attributes, self.featuriser.names["allowed"], required=False)
+        return attributes["allowed"] if isinstance(attributes.get("allowed"), list | tuple | set) else None
+
+    def choose_all(self, requests: Source, allowed: str | None = None, key: str | None = None) -> pd.DataFrame:
+        """The requests, with `prompt` and `propensity` columns added or replaced. `allowed` and `key` name columns.
 
         Where `prompt` holds something else, such as the user's question, the choice goes under the logs' name for it.
         """
@@ -90,7 +93,8 @@ class Chooser:
         obs = self.featuriser.observations(table)
         masks = self._masks(table, allowed)
         parts = chunks(len(obs), len(self.prompts))
-        draws = [self._draw(obs[rows], None if masks is None else masks[rows]) for rows in parts]
+        keys = [None] * len(obs) if key is None else as_keys(column_of(table, key)).to_numpy(object, na_value=None)
+        draws = [self._draw(obs[rows], None if masks is None else masks[rows], keys[rows]) for rows in parts]
         action, propensity = (np.concatenate(parts) for parts in zip(*draws, strict=True))
         added = {"prompt": np.array(self.prompts, object)[action], "propensity": propensity.astype(float)}
         for role, values in added.items():
@@ -134,13 +138,16 @@ class Chooser:
             return None
         return self.index.masks(table[found])
 
-    def _draw(self, obs: np.ndarray, allowed: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    def _draw(self, obs: np.ndarray, allowed: np.ndarray | None, keys: Any) -> tuple[np.ndarray, np.ndarray]:
         probs = self.policy.probs(obs, allowed)
         # A generator kept from before a server forks would give every worker the same draws.
         if self._seed is not None and self._process != os.getpid():
             self._process = os.getpid()
             self._seeded = np.random.default_rng([self._seed, self._process])
         draws = (self._seeded or np.random.default_rng()).random(len(obs))
+        for row, key in enumerate(keys):
+            if key is not None:
+                draws[row] = draw_for(key, self.version)
         action = sample_actions(probs, draws)
         return action, probs[np.arange(len(obs)), action]
 

@@ -52,6 +52,8 @@ class Familiar:
         older = np.ones(len(seen), bool)
         if featuriser.seen_until is not None and table.times is not None and table.times.are_dates:
             older = table.times.values <= featuriser.seen_until
+            if table.is_served and featuriser.from_log_folder:  # Late feedback changes rows that it has seen.
+                return older, True
         if older.any():
             seen[older], certain = seen_before(featuriser.seen, featuriser.fingerprints(table)[older])
         return seen, certain
@@ -113,6 +115,7 @@ class Baseline:
         if self.against is None:
             return np.ones(len(table.table), bool)
         featuriser = self.against.featuriser
+        featuriser = featuriser.with_prompts(table.prompts) if table.is_served else featuriser
         readable = {identity(text) for text in table.prompt.unique()} <= set(map(identity, featuriser.prompts))
         try:
             logs = featuriser.dataset(table.without_sentences()) if readable else None
@@ -125,19 +128,27 @@ class Baseline:
         """`against`, which reads the `table` in its own way, over the prompts of `logs`."""
         if (chooser := self.against) is None:
             return None
-        index = PromptIndex(logs.prompt_text or [])
-        place = np.array([index.place(prompt, "against") for prompt in chooser.prompts])
-        obs = chooser.featuriser.observations(table)
-
-        def probs(rows: np.ndarray) -> np.ndarray:
-            values = np.zeros((len(rows), logs.n_prompts), np.float32)
-            values[:, place] = chooser.policy.probs(
-                obs[rows], None if logs.allowed is None else logs.allowed[rows][:, place]
-            )
-            return values
-
-        policy = RowPolicy(probs)
+        policy = among_other_prompts(chooser, chooser.featuriser.observations(table), logs)
         return Arm(policy, unflattered=None if fair is None or fair.all() else Arm(policy, rows=fair))
+
+
+def among_other_prompts(chooser: Chooser, obs: np.ndarray, logs: LoggedDataset) -> RowPolicy:
+    """Its policy on `logs` that have more prompts than it knows. `obs` are those rows as it reads them."""
+    index = PromptIndex(logs.prompt_text or [])
+    place = np.array([index.place(prompt, "against") for prompt in chooser.prompts])
+
+    def probs(rows: np.ndarray) -> np.ndarray:
+        values = np.zeros((len(rows), logs.n_prompts), np.float32)
+        allowed = None if logs.allowed is None else logs.allowed[rows][:, place]
+        # A row that allowed none of its prompts keeps its own, and so counts for no gain.
+        served = np.ones(len(rows), bool) if allowed is None else allowed.any(1)
+        values[~served, logs.action[rows[~served]]] = 1
+        values[np.ix_(served, place)] = chooser.policy.probs(
+            obs[rows[served]], None if allowed is None else allowed[served]
+        )
+        return values
+
+    return RowPolicy(probs)
 
 
 def guardrail_gains(

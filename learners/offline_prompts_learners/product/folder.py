@@ -1,4 +1,4 @@
-"""A policy's folder: what it holds, and how it changes from one run's files to the next's."""
+"""A policy's folder: what it holds, and whether its files belong together."""
 
 import hashlib
 import os
@@ -6,13 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from offline_prompts.storage import check_writable, is_scratch, latest, replacing_files
+from offline_prompts.storage import check_writable, is_scratch, latest
 from offline_prompts.tables.featuriser import FEATURISER_FILE, Featuriser
 from offline_prompts_learners.policies import POLICY_FILE, EpsilonGreedyPolicy, load_policy
 from offline_prompts_learners.product.scorer import SCORER_FILE, Scorer
 
 REPORT_FILE = "report.html"
-_FILES = (POLICY_FILE, FEATURISER_FILE, SCORER_FILE, REPORT_FILE)
+HISTORY_FILE = "history.json"
+VERSIONS_FOLDER = "versions"
+FILES = (POLICY_FILE, FEATURISER_FILE, SCORER_FILE, REPORT_FILE, HISTORY_FILE)
+_VERSION_CHARACTERS = 12
 _SYSTEMS_OWN = ("lost+found", ".DS_Store", ".gitkeep")  # The first is on every new volume.
 _READINGS = 3  # A folder may be replaced between the reading of one file and the next.
 
@@ -22,39 +25,39 @@ class Stored(NamedTuple):
     policy: EpsilonGreedyPolicy
     scorer: Scorer | None
 
+    @property
+    def version(self) -> str:
+        """The same wherever it is loaded."""
+        return (self.featuriser.run or _run_of(self.featuriser, self.policy))[:_VERSION_CHARACTERS]
+
 
 def check_free(folder: str | Path, force: bool) -> None:
     """That a policy could be saved there. It changes nothing."""
     if os.path.exists(folder):
         names = os.listdir(folder) if os.path.isdir(folder) else [str(folder)]
-        if any(name not in (*_FILES, *_SYSTEMS_OWN) and not is_scratch(name) for name in names):
+        if any(name not in (*FILES, VERSIONS_FOLDER, *_SYSTEMS_OWN) and not is_scratch(name) for name in names):
             raise ValueError(f"{folder} exists and holds more than a policy: choose another folder")
-        if not force and any(latest(Path(folder) / name).exists() for name in _FILES):
+        if not force and any(latest(Path(folder) / name).exists() for name in FILES):
             raise ValueError(f"{folder} already holds a policy: pass `force=True` to replace it")
     check_writable(Path(folder) / POLICY_FILE)
 
 
 def tied_together(featuriser: Featuriser, policy: EpsilonGreedyPolicy, scorer: Scorer | None) -> Stored:
-    """Marks the parts with a hash of what was learned, and from which rows."""
-    digest = hashlib.blake2b(featuriser.seen.tobytes(), digest_size=16)
-    digest.update(ascii([featuriser.prompts, featuriser.names, policy.epsilon]).encode())
-    for tensor in policy.state_dict().values():
-        digest.update(tensor.cpu().numpy().tobytes())
-    featuriser.run = policy.run = digest.hexdigest()
+    """Marks the parts as of one run."""
+    featuriser.run = policy.run = _run_of(featuriser, policy)
     return Stored(featuriser, policy, scorer and replace(scorer, run=policy.run))
 
 
-def save(folder: str | Path, stored: Stored, page: str, force: bool) -> None:
-    """All of the files, or none."""
-    with replacing_files(Path(folder), _FILES) as new:
-        for part in (stored.featuriser, stored.policy, stored.scorer):
-            if part is not None:
-                part.save(new)
-        (new / REPORT_FILE).write_text(page, "utf-8")
-        check_free(folder, force)
+def _run_of(featuriser: Featuriser, policy: EpsilonGreedyPolicy) -> str:
+    """A hash of what was learned, and from which rows."""
+    digest = hashlib.blake2b(featuriser.seen.tobytes(), digest_size=16)
+    digest.update(ascii([featuriser.prompts, featuriser.names, featuriser.goal, policy.epsilon]).encode())
+    for tensor in policy.state_dict().values():
+        digest.update(tensor.cpu().numpy().tobytes())
+    return digest.hexdigest()
 
 
-def load(folder: Path, encoder: str | None) -> Stored:
+def load(folder: Path, encoder: str | None = None) -> Stored:
     for _ in range(_READINGS):
         policy: Any = load_policy(folder)
         featuriser = Featuriser.load(folder, encoder)

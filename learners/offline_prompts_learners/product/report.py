@@ -75,7 +75,7 @@ def page(report: Report, words: Wording, notes: list[str], chooser: Chooser, sam
         timeline=Timeline.of(sample.table, logs, sample.period, plotted),
         audiences=_audiences(sample, first_choice, share),
         in_use=np.count_nonzero(share),
-        explore=chooser.policy.epsilon,
+        explore=_share_explored(chooser, sample.logs, first_choice),
         least_propensity=None if table.propensity is None else table.propensity.min(),
         kinds=table.user | table.query,
     )
@@ -85,6 +85,16 @@ def _first_choices(chooser: Chooser, logs: LoggedDataset) -> np.ndarray:
     greedy = RowPolicy.of(chooser.policy.exploring(0.0), logs)
     rows = np.arange(len(logs))
     return np.concatenate([greedy.probs(rows[part]).argmax(1) for part in chunks(len(logs), logs.n_prompts)])
+
+
+def _share_explored(chooser: Chooser, logs: LoggedDataset, first_choice: np.ndarray) -> float:
+    """The uniform share, or if that is more, the share of other prompts than the first choice."""
+    if chooser.policy.doubt is None:
+        return chooser.policy.epsilon
+    policy, rows = RowPolicy.of(chooser.policy, logs), np.arange(len(logs))
+    parts = chunks(len(logs), logs.n_prompts)
+    kept = np.concatenate([np.take_along_axis(policy.probs(rows[at]), first_choice[at, None], 1) for at in parts])
+    return max(chooser.policy.epsilon, round(1 - float(kept.mean()), 2))
 
 
 def _audiences(sample: Sample, first_choice: np.ndarray, share: np.ndarray) -> list[dict[str, Any]]:

@@ -22,7 +22,7 @@ from offline_prompts.units import assignments
 from offline_prompts_learners.evaluation.study import Study
 from offline_prompts_learners.methods.auto import AutoLearner
 from offline_prompts_learners.methods.report import Report
-from offline_prompts_learners.product import audiences, folder, report
+from offline_prompts_learners.product import audiences, folder, report, versions
 from offline_prompts_learners.product.chooser import Chooser
 from offline_prompts_learners.product.comparing import Baseline, guardrail_gains, in_teams_terms
 from offline_prompts_learners.product.notes import caveats
@@ -52,7 +52,7 @@ def learn(
     control: str | None = None,
     against: str | Path | Chooser | None = None,
     encoder: str = DEFAULT_ENCODER,
-    explore: float = 0.05,
+    explore: float | None = None,
     seed: int = 0,
     force: bool = False,
     **columns: Any,
@@ -60,10 +60,12 @@ def learn(
     """Learns a policy, and saves it with its HTML report in the folder `out`, if given.
 
     `prompts` lists the candidates, by default those logged. `retired` ones teach, and are never served. The baseline
-    is the saved policy `against`, or the prompt `control`, or else whatever chose the latest rows' prompts. The report
-    counts the cost of `explore`. Only `force` replaces a folder, and only one that holds nothing but an earlier policy.
+    is the saved policy `against`, or the prompt `control`, or else whatever chose the latest rows' prompts. The policy
+    explores where the doubt is, or gives the share `explore` a uniform prompt, and the report counts the cost.
+    Only `force` replaces a folder's policy, which is then kept for `rollback`.
     """
-    within("explore", explore, 0, 1)
+    if explore is not None:
+        within("explore", explore, 0, 1)
     if out is not None:
         folder.check_free(out, force)
     baseline = Baseline.of(control, against)
@@ -114,7 +116,7 @@ def learn(
     notes = caveats(words) + notes
     stored = folder.tied_together(featuriser, chooser.policy, chooser.scorer)
     if out is not None:
-        folder.save(out, stored, report.page(result, words, notes, chooser, shown), force)
+        versions.save(out, stored, report.page(result, words, notes, chooser, shown), force)
     return Learned(
         Chooser(featuriser, stored.policy, scorer=stored.scorer), result, notes + words.advice, words.summary
     )
@@ -144,9 +146,10 @@ def choose(
     requests: Source,
     *,
     allowed: str | None = None,
+    key: str | None = None,
     explore: float | None = None,
     seed: int | None = None,
     encoder: str | None = None,
 ) -> pd.DataFrame:
     """The requests with a `prompt` and its `propensity` each. To serve one at a time, keep a `Chooser`."""
-    return Chooser.load(policy, explore, seed, encoder).choose_all(requests, allowed)
+    return Chooser.load(policy, explore, seed, encoder).choose_all(requests, allowed, key)

@@ -101,8 +101,8 @@ def _label(event: dict[str, Any], actions: "_Actions", menu: list[int]) -> dict[
     number = event.get("_label_Action") or next(iter(event.get("a", [])), 0)  # From 1.
     if "_multi" not in event["c"] and number:
         (action,) = actions.add([_numbered(number)])
-    elif 0 <= (index := event.get("_labelIndex", number - 1)) < len(menu):
-        action = menu[index]
+    elif (index := event.get("_labelIndex", number - 1)) in range(len(menu)):
+        action = menu[int(index)]
     else:
         raise ValueError(f"the label's action is not one of the event's {len(menu)}")
     dropped = event.get("pdrop") or 0

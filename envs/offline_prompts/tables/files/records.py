@@ -7,7 +7,7 @@ from typing import IO, Any
 
 import pandas as pd
 
-from offline_prompts.tables.files import dsjson
+from offline_prompts.tables.files import dsjson, events
 from offline_prompts.tables.files.frames import from_records
 from offline_prompts.tables.files.sources import MAX_DOCUMENT_BYTES
 
@@ -23,15 +23,18 @@ class TornLine(ValueError):
     """The last line stops short, as when a file is copied while it is written."""
 
 
-def read_json(file: IO[str], inside: str | None, keep_blank: bool) -> pd.DataFrame:
+def read_json(file: IO[str], inside: str | None, keep_blank: bool, served: events.Events) -> pd.DataFrame:
     """`inside` is the path of a list whose items are the rows: in the file, or in each of its usual rows.
 
-    With `keep_blank`, DSJSON's events are requests, and need no label.
+    With `keep_blank`, DSJSON's events are requests, and need no label. What `serve` wrote goes to `served` instead.
     """
     torn: list[TornLine] = []
     values = _values(file, torn)
     sample = list(itertools.islice(values, _SAMPLE))
     values = itertools.chain(sample, values)
+    if sample and events.is_record(sample[0][1]):
+        served.read(values, torn)
+        return pd.DataFrame()
     if any(dsjson.is_event(value) for _, value in sample):
         return dsjson.read_events(values, torn, as_requests=keep_blank)
     if len(sample) == 1 and inside is None:

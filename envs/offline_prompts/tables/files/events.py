@@ -1,0 +1,63 @@
+"""The JSON Lines that `serve` writes: a record for each decision, each feedback, and each policy that it takes up."""
+
+import itertools
+from collections.abc import Iterable, Sized
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from offline_prompts.storage import KEY, VERSIONS
+from offline_prompts.tables.files.frames import from_records
+
+DECISION, FEEDBACK, POLICY = "decision", "feedback", "policy"
+_REQUIRED = {DECISION: {"id", "time", "prompt", "propensity", "version"}, FEEDBACK: {"id", "time"}, POLICY: {"version"}}
+_LINES_AT_ONCE = 2**15
+
+
+def record(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """Every line names its format, so that files may be cut or joined at any line."""
+    return {KEY: VERSIONS["log folder"], "type": kind, **fields}
+
+
+def is_record(value: Any) -> bool:
+    return isinstance(value, dict) and KEY in value and "type" in value
+
+
+@dataclass
+class Events:
+    """Of one file or many, in pieces. `attributes` has the rows of `decisions`, and `metrics` those of `feedback`."""
+
+    decisions: list[pd.DataFrame] = field(default_factory=list)
+    attributes: list[pd.DataFrame] = field(default_factory=list)
+    feedback: list[pd.DataFrame] = field(default_factory=list)
+    metrics: list[pd.DataFrame] = field(default_factory=list)
+    policies: list[dict[str, Any]] = field(default_factory=list)
+    torn: int = 0
+
+    def read(self, values: Iterable[tuple[str, Any]], torn: Sized) -> None:
+        """Adds a file's lines, each after its place. `torn` has any broken last line, once all are read."""
+        remaining = iter(values)
+        while batch := list(itertools.islice(remaining, _LINES_AT_ONCE)):
+            by_kind: dict[str, list[dict[str, Any]]] = {kind: [] for kind in _REQUIRED}
+            for place, value in batch:
+                by_kind[_taken_kind(place, value)].append(value)
+            self.attributes.append(from_records([one.pop("attributes", None) or {} for one in by_kind[DECISION]]))
+            self.decisions.append(from_records(by_kind[DECISION]))
+            self.metrics.append(from_records([one.pop("metrics", None) or {} for one in by_kind[FEEDBACK]]))
+            self.feedback.append(from_records(by_kind[FEEDBACK]))
+            self.policies += by_kind[POLICY]
+        self.torn += len(torn)
+
+
+def _taken_kind(place: str, value: Any) -> str:
+    """The record's type, which is taken out of it with its format."""
+    if not is_record(value):
+        raise ValueError(f"{place} is not a record that serve wrote")
+    version, kind = value.pop(KEY), str(value.pop("type"))
+    if version != VERSIONS["log folder"]:
+        raise ValueError(f"{place} has log folder format version {version!r}: upgrade offline-prompts to open it")
+    is_whole = kind in _REQUIRED and _REQUIRED[kind] <= value.keys()
+    if not is_whole or not isinstance(value.get("attributes") or value.get("metrics") or {}, dict):
+        raise ValueError(f"{place} is not a whole decision, feedback or policy")
+    return kind

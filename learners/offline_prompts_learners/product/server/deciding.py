@@ -1,0 +1,135 @@
+"""What a server decides: the policy's choice, or a prompt that it does not know yet, or the holdout's control."""
+
+import dataclasses
+import hashlib
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from offline_prompts.bandit import sample_actions
+from offline_prompts.checks import distinct_texts
+from offline_prompts.tables.allowed import PromptIndex
+from offline_prompts.tables.cells import identity
+from offline_prompts_learners.product.chooser import Chooser
+from offline_prompts_learners.product.keys import as_key, draw_for
+
+# Not the version, so that the holdout is the same users whatever is shipped.
+_HOLDOUT_SALT = "holdout"
+_FOR_ADDED = 0.1  # Of the requests, between the listed prompts that the policy does not know.
+_NO_PROMPT = "allowed: no prompt may be served for this request: each is retired, withheld or not allowed"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The `listed` prompts, and the `control` that the share `holdout` of the keys stays on."""
+
+    listed: Sequence[str] = ()
+    control: str | None = None
+    holdout: float = 0.0
+
+
+class Request(NamedTuple):
+    """One that has been checked. `fields` are what is logged of it."""
+
+    fields: dict[str, Any]
+    values: list[Any]  # Of the policy's features.
+    allowed: np.ndarray | None  # (prompts,) of bool
+
+
+class Decider:
+    """For one policy, or with no `chooser` for an even test of the listed prompts. It never changes."""
+
+    def __init__(self, chooser: Chooser | None, plan: Plan) -> None:
+        self.chooser = chooser
+        self.plan = plan
+        known = [] if chooser is None else chooser.prompts
+        identities = set(map(identity, known))
+        self.prompts = [*known, *(text for text in plan.listed if identity(text) not in identities)]
+        distinct_texts("prompts", list(map(identity, self.prompts)))
+        self.index = PromptIndex(self.prompts)
+        self.version = _list_version(self.prompts) if chooser is None else chooser.version
+        self.reads_text = chooser is not None and chooser.featuriser.reads_text
+        self._known = len(known)
+        self._control = None if plan.control is None else self.index.place(plan.control, "control")
+
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        """What `monitor` needs to know of this version."""
+        found: dict[str, Any] = {"version": self.version, "control": self.plan.control}
+        if self.chooser is not None:
+            featuriser = self.chooser.featuriser
+            found["reward"] = featuriser.names["reward"]
+            found["goal"] = featuriser.goal and dataclasses.asdict(featuriser.goal)
+            found["joining"] = featuriser.joining
+        return found
+
+    def read(self, attributes: Mapping[str, Any], key: Any, allowed: Any) -> Request:
+        """A fault in the request is a `ValueError` that names the field."""
+        chooser = self.chooser
+        if allowed is None and chooser is not None:
+            allowed = chooser.allowed_in(attributes)
+        mask = self.index.mask_for_request(allowed)
+        fields: dict[str, Any] = {"key": as_key(key), "attributes": attributes}
+        if mask is not None:
+            fields["allowed"] = [self.prompts[place] for place in np.flatnonzero(mask)]
+        return Request(fields, [] if chooser is None else chooser.featuriser.values(attributes), mask)
+
+    def decide(self, requests: Sequence[Request]) -> list[dict[str, Any] | ValueError]:
+        """Each request's fields with those of its decision, or why it can have none."""
+        probs, servable = self._probs(requests)
+        keys = [request.fields["key"] for request in requests]
+        action = sample_actions(probs, _draws(keys, self.version)).clip(max=len(self.prompts) - 1)
+        rows = np.arange(len(requests))
+        propensity = probs[rows, action]
+        trial: list[dict[str, Any]] = [{}] * len(requests)
+        if self._control is not None and self.plan.holdout:
+            # A request that may not have the control is on neither side of the comparison.
+            share = self.plan.holdout * servable[:, self._control]
+            held = _draws(keys, _HOLDOUT_SALT) < share
+            action = np.where(held, self._control, action)
+            propensity = (1 - share) * probs[rows, action] + share * (action == self._control)
+            sides = zip(held.tolist(), share.tolist(), strict=True)
+            trial = [{"holdout": is_held, "holdout_share": own} if own else {} for is_held, own in sides]
+        decisions = zip(requests, action.tolist(), propensity.clip(max=1).tolist(), trial, strict=True)
+        return [
+            {**request.fields, "prompt": self.prompts[place], "propensity": chance, "version": self.version, **side}
+            if chance
+            else ValueError(_NO_PROMPT)
+            for request, place, chance, side in decisions
+        ]
+
+    def _probs(self, requests: Sequence[Request]) -> tuple[np.ndarray, np.ndarray]:
+        """Outside the holdout, and whether each prompt may be served. Both are (requests, prompts)."""
+        servable = np.ones((len(requests), len(self.prompts)), bool)
+        for row, request in enumerate(requests):
+            if request.allowed is not None:
+                servable[row] = request.allowed
+        known, added = servable[:, : self._known], servable[:, self._known :]
+        of_policy = np.zeros(known.shape)
+        if self.chooser is not None:
+            policy = self.chooser.policy
+            obs = self.chooser.featuriser.encoded([request.values for request in requests])
+            if policy.limits is not None:
+                known &= policy.limits(torch.from_numpy(obs)).numpy()
+            if known.all():
+                of_policy[:] = policy.probs(obs)
+            elif (open_rows := known.any(1)).any():
+                of_policy[open_rows] = policy.probs(obs[open_rows], known[open_rows])
+        if not added.size:
+            return of_policy, servable
+        for_added = np.where(known.any(1), _FOR_ADDED, 1.0)[:, None] * added.any(1, keepdims=True)
+        evenly = added / added.sum(1, keepdims=True).clip(1)
+        return np.hstack([(1 - for_added) * of_policy, for_added * evenly]), servable
+
+
+def _draws(keys: Sequence[str | None], salt: str) -> np.ndarray:
+    return np.array([random.random() if key is None else draw_for(key, salt) for key in keys])
+
+
+def _list_version(prompts: Sequence[str]) -> str:
+    return "list-" + hashlib.blake2b(ascii(prompts).encode(), digest_size=4).hexdigest()
