@@ -16,6 +16,7 @@ _MIN_EXCESS_UNLOGGED = 0.25
 _MIN_GROUPS_UNLOGGED = 30
 _MIN_EXCESS_IN_TIME = 0.9  # A ramp also makes a day's rows agree, but only a switch gives them all one prompt.
 _HOURS_A_DAY = 24
+_STRETCHES = 128
 _PROMPT_BITS = np.uint64(20)  # A stored key ends in its prompt's index.
 
 
@@ -48,16 +49,33 @@ def find_units(logs: Assigned) -> tuple[str, np.ndarray | None]:
         if name == "time" and randomised_by not in ("request", "time"):
             break
         first = np.unique(unit, return_index=True)[1]
-        # In a random order, since neighbours in a sorted file would agree.
-        rows = np.random.default_rng(0).permutation(first)
-        rows = rows[key[rows].argsort(kind="stable")]
-        paired = key[rows[:-1]] == key[rows[1:]]
-        one, other = rows[:-1][paired], rows[1:][paired]
-        least = _least_excess(logs, name, groups=len(rows) - len(one))
-        if _beyond_chance(logs.action[one] == logs.action[other], (chance[one] + chance[other]) / 2, least):
+        one, other = _pairs(first, key)
+        least = _least_excess(logs, name, groups=len(first) - len(one))
+        agree = logs.action[one] == logs.action[other]
+        if _beyond_chance(agree, (chance[one] + chance[other]) / 2, least) or (
+            name == "user" and _for_a_while(logs, key, chance)
+        ):
             unit = np.unique(key[first], return_inverse=True)[1][unit]
             randomised_by = name
     return randomised_by, None if randomised_by == "request" else unit
+
+
+def _for_a_while(logs: Assigned, user: np.ndarray, chance: np.ndarray) -> bool:
+    """Whether users keep their prompt within short stretches of time, as they do if each new policy draws afresh."""
+    if logs.time is None or logs.propensity is None:  # Without propensities, a ramp would look the same.
+        return False
+    stretch = np.searchsorted(np.quantile(logs.time, np.arange(1, _STRETCHES) / _STRETCHES), logs.time)
+    key = user + stretch.astype(np.uint64)
+    one, other = _pairs(np.arange(len(key)), key)
+    return _beyond_chance(logs.action[one] == logs.action[other], (chance[one] + chance[other]) / 2, _MIN_EXCESS)
+
+
+def _pairs(rows: np.ndarray, key: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of those `rows` that have the same `key`. In a random order, since neighbours in a sorted file would agree."""
+    rows = np.random.default_rng(0).permutation(rows)
+    rows = rows[key[rows].argsort(kind="stable")]
+    paired = key[rows[:-1]] == key[rows[1:]]
+    return rows[:-1][paired], rows[1:][paired]
 
 
 def assignments(logs: Assigned) -> np.ndarray:

@@ -101,7 +101,8 @@ def bench(
         Argument(
             help="default, figure4, figure5, paper-variant, figure6 (these five if none), movies, quality, "
             "no-effect, estimates, verdicts, replay TABLE..., drafts TABLE..., unrated TABLE..., online, "
-            "online-tuning, warm-start, vw-offline, speed, scale, reading, encoding, llm; or your own module:Class."
+            "online-tuning, warm-start, vw-offline, loop, alarms, speed, scale, serving, reading, "
+            "encoding, llm; or your own module:Class."
         ),
     ] = None,
     out: Annotated[Path, Option(help="The folder for results. Finished runs there are kept.")] = Path("results"),

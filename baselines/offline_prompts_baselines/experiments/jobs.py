@@ -11,7 +11,9 @@ import numpy as np
 import offline_prompts as op
 import offline_prompts_baselines as baselines
 import offline_prompts_learners as learners
+from offline_prompts_baselines.experiments.alarms import run_alarms
 from offline_prompts_baselines.experiments.drafts import run_drafts
+from offline_prompts_baselines.experiments.loop import run_loop
 from offline_prompts_baselines.experiments.problems import env_of, key_of, logging_policy_of, logs_of
 from offline_prompts_baselines.experiments.sweep import Job
 from offline_prompts_baselines.experiments.verdicts import run_verdict
@@ -21,7 +23,15 @@ _ENDLESS = 50_000
 
 
 def run_job(job: Job) -> dict[str, Any]:
-    kinds = {"learn": _learn, "estimate": _estimate, "online": _online, "verdict": run_verdict, "drafts": run_drafts}
+    kinds = {
+        "learn": _learn,
+        "estimate": _estimate,
+        "online": _online,
+        "verdict": run_verdict,
+        "drafts": run_drafts,
+        "loop": run_loop,
+        "alarms": run_alarms,
+    }
     return kinds[job["kind"]](job)
 
 

@@ -15,7 +15,7 @@ _ROWS = 3000
 _QUERY_DIM = 20
 
 
-class _Cells(NamedTuple):
+class Cells(NamedTuple):
     """Arrays are (queries, prompts), but for `reward`, which has each cell's `size` rows from its `start` on."""
 
     features: pd.DataFrame
@@ -25,17 +25,21 @@ class _Cells(NamedTuple):
     reward: np.ndarray
     is_rate: bool  # Whether each reward is the chance of a click.
 
+    def drawn(self, query: np.ndarray, action: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """A reward from each of those cells."""
+        drawn = self.reward[self.start[query, action] + rng.integers(self.size[query, action])]
+        return (rng.random(len(query)) < drawn).astype(int) if self.is_rate else drawn
+
 
 def from_table(path: str, rng: np.random.Generator) -> Scenario:
     """Queries come with replacement, and each gets any prompt that the table has for it. The truth is over them all."""
-    cells = _cells(path)
+    cells = cells_of(path)
     allowed = cells.size > 0
     running = allowed / allowed.sum(1, keepdims=True)
     query = rng.integers(len(allowed), size=_ROWS)
 
     def reward(rows: np.ndarray, action: np.ndarray) -> np.ndarray:
-        drawn = cells.reward[cells.start[query, action] + rng.integers(cells.size[query, action])]
-        return (rng.random(len(rows)) < drawn).astype(int) if cells.is_rate else drawn
+        return cells.drawn(query, action, rng)
 
     logged = scenario(rng, {}, running[query], cells.mean[query], reward)
     names = logged.truth.columns
@@ -45,7 +49,7 @@ def from_table(path: str, rng: np.random.Generator) -> Scenario:
 
 
 @lru_cache(8)
-def _cells(path: str) -> _Cells:
+def cells_of(path: str) -> Cells:
     """From the columns `query`, `prompt`, and `reward` or else `clicks` and `impressions`."""
     from sklearn.decomposition import TruncatedSVD  # Slow to import.
     from sklearn.feature_extraction.text import TfidfVectorizer
@@ -69,6 +73,6 @@ def _cells(path: str) -> _Cells:
     vectors = TruncatedSVD(min(_QUERY_DIM, *words.shape), random_state=0).fit_transform(words)
     features = pd.DataFrame(vectors).add_prefix("query_")
     start = count.cumsum() - count
-    return _Cells(
+    return Cells(
         features, mean.reshape(shape), start.reshape(shape), count.reshape(shape), reward[cell.argsort()], is_rate
     )

@@ -86,7 +86,9 @@ def open_logs(source: Source | Sequence[Source], layout: Layout, usual: dict[str
     names = _single_columns(table, layout, usual, [] if served is None else served.attributes)
     goal = Goal.of(table, names["reward"], layout.minimise, layout.cost, layout.guardrail)
     joining = {name: value for name in _JOINING if (value := getattr(layout, name))}
+    as_served = False
     if served is not None:
+        as_served = layout.user is None and layout.query is None and not table[served.own["version"]].hasnans
         table = _with_feedback_due(table, names["reward"], goal, notes)
         layout = _for_served(layout, served, table, names["reward"])
     if "trials" in names:
@@ -140,6 +142,7 @@ def open_logs(source: Source | Sequence[Source], layout: Layout, usual: dict[str
         where=applied,
         joining=joining,
         is_served=served is not None,
+        as_served=as_served,
         omitted=omitted,
     )
 

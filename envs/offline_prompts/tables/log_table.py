@@ -40,7 +40,8 @@ class LogTable:
     where: list[Condition]  # That chose the rows.
     joining: dict[str, str]  # The settings for feedback that were given.
     is_served: bool  # Whether it is a log folder,
-    omitted: list[str]  # and the attributes that some of its requests did without.
+    as_served: bool  # and nothing else, with every attribute as a feature.
+    omitted: list[str]  # The attributes that some of its requests did without.
 
     def optional(self, role: str) -> pd.Series | None:
         return self.table[self.names[role]] if role in self.names else None

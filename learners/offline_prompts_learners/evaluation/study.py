@@ -52,8 +52,11 @@ class Study:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, data: Data, seed: int) -> Self:
-        """Fits no model of the context's effect on reward."""
+    def of(cls, data: Data, seed: int, own_logs: bool = False) -> Self:
+        """Fits no model of the context's effect on reward.
+
+        `own_logs` is for those that our server wrote, where only the features and the period swayed the choice.
+        """
         data = replace(data, design=Design.of(data.logs))
         data, limits = _with_withheld(data)
         logging = fit_logging(data, independent(seed, "logging"))
@@ -69,7 +72,7 @@ class Study:
             adjusted = data.with_rewards(data.logs.reward - level + np.average(level, weights=data.row_weight))
             adjusted = replace(adjusted, levelled=True)
         return cls(
-            data=replace(adjusted, weight=_fitting_weights(adjusted, logging, propensity)),
+            data=replace(adjusted, weight=_fitting_weights(adjusted, None if own_logs else logging, propensity)),
             logging=logging,
             propensity=propensity,
             limits=limits,
@@ -94,6 +97,14 @@ class Study:
     def is_latest(self) -> np.ndarray:
         """(n,): the rows of the latest period."""
         return self.data.design.period == self.data.design.period.max()
+
+    @property
+    def policy_has_run(self) -> bool:
+        """Whether the latest rows were mostly some policy's first choices, after a period with other choices."""
+        propensity = self.data.logs.propensity
+        if propensity is None or self.data.design.n_periods == 1:
+            return False
+        return bool(0.5 < np.median(propensity[self.is_latest]) < 1)
 
     @property
     def latest_mix(self) -> np.ndarray:
@@ -183,10 +194,10 @@ def _crossed(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     return np.unique_inverse(one * (other.max() + 1) + other)[1]
 
 
-def _fitting_weights(data: Data, logging: LoggingModel, propensity: Tensor) -> Tensor | None:
+def _fitting_weights(data: Data, logging: LoggingModel | None, propensity: Tensor) -> Tensor | None:
     """(n,): weights under which a regression on context and prompt is neither confounded nor too sure of itself."""
     weight = np.ones(len(data))
-    if not logging.reads_context or len(data) >= _ROWS_TO_TRUST_A_CLONE * data.n_prompts:
+    if logging and (not logging.reads_context or len(data) >= _ROWS_TO_TRUST_A_CLONE * data.n_prompts):
         # Whatever moved the propensities beyond the context, such as unlogged time, may have moved the rewards too.
         weight = (logging.by_context() / propensity).double().cpu().numpy().clip(max=len(data) ** 0.5)
     weight = as_effective_rows(weight * data.row_weight)

@@ -127,10 +127,11 @@ class Trial:
             error = replace(error, below=error.below + self._learned_since(baseline, rows))
         return evaluator.estimate(comparison, CONFIDENCE, error)
 
-    def lead(self, arm: Arm, other: Arm) -> float:
-        """The estimated gain of `arm` over `other`, with no interval."""
+    def lead(self, arm: Arm, other: Arm, errors: float = 0.0) -> float:
+        """The estimated gain of `arm` over `other`, plus that many standard `errors`."""
         rows = self.rows_for(arm, other)
-        return self._evaluator(rows).compare(*(self._terms_of(one, rows) for one in (arm, other))).value
+        comparison = self._evaluator(rows).compare(*(self._terms_of(one, rows) for one in (arm, other)))
+        return comparison.value + (errors and errors * comparison.error().variance ** 0.5)
 
     def rows_for(self, *arms: Arm) -> np.ndarray:
         """(n,) of bool: where all of the arms may be judged."""

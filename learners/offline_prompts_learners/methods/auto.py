@@ -29,6 +29,7 @@ from offline_prompts_learners.nn.sampling import seeded
 from offline_prompts_learners.policies import EpsilonGreedyPolicy
 
 MIN_ROWS = 20  # Fewer leave no rows to fit, select and test on.
+_BENEFIT_OF_DOUBT = 1.0  # Standard errors.
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,10 +76,17 @@ class AutoLearner:
 
     @torch.no_grad()
     def fit_in_full(
-        self, logs: LoggedDataset, generator: Generator | None = None, unrated: Unrated | None = None
+        self,
+        logs: LoggedDataset,
+        generator: Generator | None = None,
+        unrated: Unrated | None = None,
+        own_logs: bool = False,
     ) -> Fit:
-        """As `fit`, but gives all that was fitted, with which the policy can be judged on other outcomes."""
-        fit = self._learn(logs, generator, unrated)
+        """As `fit`, but gives all that was fitted, with which the policy can be judged on other outcomes.
+
+        `own_logs` is as in `Study.of`.
+        """
+        fit = self._learn(logs, generator, unrated, own_logs)
         best_single = fit.contenders.rival if fit.chosen is fit.contenders.personalised else fit.chosen
         self.report_ = self._report(fit, fit.trial, fit.arm, best_single.without_exploring().arm(logs))
         return fit
@@ -101,7 +109,9 @@ class AutoLearner:
         self.report_ = self._report(fit, trial, *arms)
         return fit.chosen.policy
 
-    def _learn(self, logs: LoggedDataset, generator: Generator | None, unrated: Unrated | None = None) -> Fit:
+    def _learn(
+        self, logs: LoggedDataset, generator: Generator | None, unrated: Unrated | None = None, own_logs: bool = False
+    ) -> Fit:
         fraction("test_fraction", self.test_fraction)
         if self.explore is not None:
             within("explore", self.explore, 0, 1)
@@ -111,7 +121,7 @@ class AutoLearner:
             raise ValueError(f"the logs have {len(logs)} rows, and learning needs at least {MIN_ROWS}")
         self._control(logs)
         retired = self._retired(data)
-        study = Study.of(data, self.seed)
+        study = Study.of(data, self.seed, own_logs)
         data = study.data
         table = ABTable(study)
 
@@ -133,16 +143,18 @@ class AutoLearner:
         trial = Trial(table, self.seed, stand_ins.predictions(data), selection)
         chosen, arm = contenders.personalised, contenders.personalised.arm(logs)
         # Contexts may differ in how much they like each prompt, and still all like the same one best.
-        if not contenders.users_differ or (contenders.by_table and self._lead(trial, contenders, arm) <= 0):
+        if not contenders.users_differ or (contenders.by_table and self._lead(trial, contenders, arm, own_logs) <= 0):
             chosen, arm = contenders.single, contenders.single.arm(logs)
         return Fit(trial, selection, stand_ins, contenders, chosen, arm)
 
-    def _lead(self, trial: Trial, contenders: Contenders, arm: Arm) -> float:
+    def _lead(self, trial: Trial, contenders: Contenders, arm: Arm, own_logs: bool) -> float:
         """Of personalising, whose `arm` it is. What each side spends on its own doubts does not count."""
         logs = trial.study.data.logs
         if self.explore is not None:
             return trial.lead(arm, contenders.rival.arm(logs))
-        return trial.lead(*(one.without_exploring().arm(logs) for one in (contenders.personalised, contenders.rival)))
+        greedy, rival = (one.without_exploring().arm(logs) for one in (contenders.personalised, contenders.rival))
+        # A running policy's logs hold few of any other's choices. Only serving those can show their lead.
+        return trial.lead(greedy, rival, errors=_BENEFIT_OF_DOUBT * (own_logs or trial.study.policy_has_run))
 
     def _report(self, fit: Fit, trial: Trial, arm: Arm, best_single: Arm) -> Report:
         return Report(

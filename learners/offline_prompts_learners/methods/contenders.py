@@ -112,6 +112,8 @@ class Contenders:
 
         effect = means[-1]
         if by_table:
+            if stand_ins.linear is not None:  # A network stops early, before it has each prompt's mean right.
+                effect = mean_scores(data, rng, stand_ins.linear)
             # No model may overrule a clear result of the test itself.
             beaten = candidates[to_tensor(table.beaten(candidates.cpu().numpy()), data.device)]
             effect = effect.index_add(

@@ -12,6 +12,7 @@ from offline_prompts_learners.data import Data
 from offline_prompts_learners.evaluation.ab_table import FEW_PROMPTS
 from offline_prompts_learners.evaluation.noise import Noise
 from offline_prompts_learners.evaluation.study import Study
+from offline_prompts_learners.models.reward import FittedModel
 from offline_prompts_learners.models.reward.blend import Blend
 from offline_prompts_learners.models.reward.predictions import Predictions
 from offline_prompts_learners.models.reward.selection import Selection
@@ -30,6 +31,7 @@ class StandIns:
 
     models: list[Blend]
     fold: Tensor  # (n,)
+    linear: FittedModel | None  # The joint model of all rows, if the others hold a network and prompts are few.
 
     @classmethod
     def fit(
@@ -41,7 +43,10 @@ class StandIns:
         writers = [sentences.from_rows(rows) if sentences else None for rows in outside[:tested]]
         writers.append(sentences.model if sentences else None)
         models = selection.fit(data, rng, writers, [*outside[:tested], data.rows])
-        return cls(models, fold.clamp(max=tested))
+        linear = None
+        if selection.linear is not None and data.n_prompts <= FEW_PROMPTS:
+            (linear,) = selection.linear.fit(data, rng, writers[-1:], [data.rows])
+        return cls(models, fold.clamp(max=tested), linear)
 
     @property
     def tested(self) -> np.ndarray:

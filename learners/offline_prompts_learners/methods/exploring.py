@@ -41,19 +41,11 @@ class Exploring:
         in_context, between_contexts = _models_variances(study, stand_ins)
         personalised = torch.maximum(on_average, in_context)
         return cls(
-            _UNIFORM_LATER if _policy_has_run(study) else _UNIFORM_AT_FIRST,
+            _UNIFORM_LATER if study.policy_has_run else _UNIFORM_AT_FIRST,
             # One prompt for everyone may also be wrong because contexts differ, by too little to be sure of yet.
             Doubt((personalised + between_contexts).sqrt(), untried),
             Doubt(personalised.sqrt(), untried),
         )
-
-
-def _policy_has_run(study: Study) -> bool:
-    """Whether the latest rows were mostly first choices, after a period with other choices."""
-    propensity = study.data.logs.propensity
-    if propensity is None or study.data.design.n_periods == 1:
-        return False
-    return bool(0.5 < np.median(propensity[study.is_latest]) < 1)
 
 
 def _added_later(table: ABTable) -> np.ndarray:

@@ -94,7 +94,7 @@ def learn(
         retired=retiring,
         progress=sys.stderr.isatty(),
     )
-    fit = learner.fit_in_full(dataset, unrated=featuriser.unrated(table))
+    fit = learner.fit_in_full(dataset, unrated=featuriser.unrated(table), own_logs=whole.as_served)
     study = fit.trial.study
     chooser = Chooser(featuriser, fit.chosen.policy, scorer=_scorer(table, featuriser, study, seed))
     guardrails = guardrail_gains(table, featuriser, fit.chosen.arm_among, baseline, seed)

@@ -105,7 +105,8 @@ class JointFit:
             if name != SENTENCE or data.query.shape[1]:  # With no query, it is the change.
                 features += Side.of(name, inputs, own, inputs.new_ones(len(own)))
 
-        terms = list(all_terms(data, [Side.constant(context), *context_sides(data, context)], features, self.groupings))
+        contexts = [Side.constant(context), *context_sides(data, context)]
+        terms = list(all_terms(data, contexts, features, self.groupings, context))
         menu = None if data.offered is None else distinct_queries(np.packbits(data.offered.cpu().numpy(), 1)).of_row
         for labels in (data.design.cluster, menu):
             if labels is not None and (grouping := Grouping.unseen(to_tensor(labels, data.device))):

@@ -32,6 +32,7 @@ class Selection:
 
     `evidence` has each candidate's t statistic for predicting held-out differences between prompts.
     `sentences_suffice` is whether sentences predict reward, and nothing else about a prompt adds to them.
+    `linear` is the joint model, if a network is among the selected.
     """
 
     models: list[Candidate]
@@ -41,6 +42,7 @@ class Selection:
     evidence: dict[str, float]
     sentences_matter: bool
     sentences_suffice: bool
+    linear: Candidate | None = None
 
     @torch.no_grad()
     def fit(self, data: Data, rng: torch.Generator, sentences: Writers, rows: Sequence[Tensor]) -> list[Blend]:
@@ -100,6 +102,7 @@ def select_models(
         evidence=dict(zip(map(str, tried), evidence.tolist(), strict=True)),
         sentences_matter=matter,
         sentences_suffice=suffice,
+        linear=tried[0] if joint is not None and not all(tried[index].preference for index in chosen) else None,
     )
 
 

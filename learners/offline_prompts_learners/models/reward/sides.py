@@ -16,6 +16,8 @@ from offline_prompts_learners.saving import stored_as
 _MAX_UNROTATED = 128  # More plain columns than this are taken for an embedding.
 _BAND_GROWTH = 2  # Principal components share a variance in bands of 1, 1, 2, 4, 8 and so on.
 _ROUNDING = 1e-6  # A component with less than this share of the first one's variance is not there.
+_MAX_PARTS = 12
+_SAMPLE_ROWS = 5000
 _WAVES_PER_COLUMN = 16
 _MAX_WAVES = 96
 _FREQUENCY = 1.5  # In radians for each standard deviation: about one bump over a column's range.
@@ -132,6 +134,32 @@ def context_sides(data: Data, inputs: Tensor) -> list[Side]:
             side.basis[torch.cat([features[is_plain(data)], columns[-1:] + 1])] -= slopes @ side.basis[waves]
             sides.append(side)
     return sides
+
+
+def by_category(data: Data, side: Side, inputs: Tensor) -> list[Side]:
+    """A side of plain features, cut into one for each one-hot category and one for the rest, unless those are many.
+
+    Then each can show by itself that it matters, as in a group-by, however many others do not.
+    """
+    if side.ordered:
+        return [side]
+    columns = torch.where(side.basis[:-1].any(1))[0]
+    values = data.obs[:: 1 + len(data) // _SAMPLE_ROWS, columns]
+    is_binary = ((values == 0) | (values == 1)).all(0).tolist()
+    categories: list[list[int]] = []
+    for place in filter(is_binary.__getitem__, range(len(columns))):
+        if (
+            categories
+            and categories[-1][-1] == place - 1
+            and not values[values[:, place] == 1][:, categories[-1]].any()
+        ):
+            categories[-1].append(place)
+        else:
+            categories.append([place])
+    parts = [*categories, [place for place, binary in enumerate(is_binary) if not binary]]
+    if len(parts) > _MAX_PARTS:
+        return [side]
+    return [one for part in parts if part for one in Side.of(side.name, inputs, columns[part])]
 
 
 def is_plain(data: Data) -> Tensor:

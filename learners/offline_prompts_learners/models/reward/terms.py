@@ -4,9 +4,11 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from offline_prompts_learners.data import MANY_PROMPTS, Data
 from offline_prompts_learners.models.reward.levels import Grouping
-from offline_prompts_learners.models.reward.sides import Side
+from offline_prompts_learners.models.reward.sides import Side, by_category
 from offline_prompts_learners.nn.evidence import Variance
 
 # The share of the rewards' variance that a term is guessed to explain, and the chance that it explains none.
@@ -50,8 +52,10 @@ class Term:
         return "" if self.quadratic else "identity" if self.prompt is None else self.prompt.name
 
 
-def all_terms(data: Data, contexts: list[Side], features: list[Side], groupings: list[Grouping]) -> Iterator[Term]:
-    """The first of the `contexts` and of the prompt's `features` is the constant."""
+def all_terms(
+    data: Data, contexts: list[Side], features: list[Side], groupings: list[Grouping], inputs: Tensor
+) -> Iterator[Term]:
+    """The first of the `contexts` and of the prompt's `features` is the constant. `inputs` are the contexts'."""
     rows = len(data)
     weights = min(max(_WEIGHTS[0], rows // _ROWS_PER_WEIGHT), _WEIGHTS[1])
     everyone, *contexts = contexts
@@ -77,7 +81,8 @@ def all_terms(data: Data, contexts: list[Side], features: list[Side], groupings:
     for context in contexts:
         yield Term(context, every_prompt, _LEVEL)
         if data.n_prompts <= MANY_PROMPTS and not (context.name == "curves" and rows < context.width * data.n_prompts):
-            yield Term(context.first(rows // data.n_prompts), None, _INTERACTION)
+            for part in by_category(data, context, inputs):
+                yield Term(part.first(rows // data.n_prompts), None, _INTERACTION)
         most = _WEIGHTS[0] if context.name == "query text" else weights
         for feature in features:
             if meets(context, feature):

@@ -1,0 +1,130 @@
+"""Eight weeks of serving, learning and shipping, against the usual ways to do without."""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from offline_prompts.bandit import sample_actions
+from offline_prompts_baselines.experiments.experiment import Experiment, Labelled, Options
+from offline_prompts_baselines.experiments.sweep import Job
+from offline_prompts_baselines.loop.ours import SimulatedServer, prompt_names
+from offline_prompts_baselines.loop.rivals import RIVALS, Rival, Seen
+from offline_prompts_baselines.loop.traffic import DAYS_A_WEEK, Product, Week, weeks_of_table
+from offline_prompts_baselines.summary import mean_and_margin
+from offline_prompts_learners import product
+from offline_prompts_learners.product.server.deciding import Plan
+
+OURS = "serve and learn"
+_WEEKS = 8
+_PRODUCTS = {
+    "favourites": Product(by_segment=0.1, favourite=0.7),
+    "favourites, clicks": Product(by_segment=0.1, favourite=0.7, rate=0.05, rated=None),
+    "random tastes": Product(by_segment=0.4),
+    "alike": Product(),
+    "alike, clicks": Product(rate=0.05, rated=None),
+    "alike, far apart": Product(common=0.6),
+}
+
+
+def run_loop(job: Job) -> dict[str, Any]:
+    """The regret of each of the method's settings, as a share of that of uniform prompts."""
+    rng = np.random.default_rng(job["seed"])
+    problem = job["problem"]
+    only_clicks = False
+    if "table" in problem:
+        weeks = weeks_of_table(problem["table"], job["weeks"], job["requests"], Product.rated or 1, rng)
+    else:
+        weeks = dataclasses.replace(_PRODUCTS[problem["product"]], requests=job["requests"]).weeks(job["weeks"], rng)
+        only_clicks = _PRODUCTS[problem["product"]].rated is None
+    if job["method"] == OURS:
+        runs = [_our_choices(weeks, job["seed"])]
+    else:
+        runs = [_rivals_choices(rival, weeks, only_clicks, job["seed"]) for rival in RIVALS[job["method"]]]
+    ideal = sum(week.ideal.sum() for week in weeks)
+    uniform = sum(np.mean(week.mean, axis=1, where=week.allowed).sum() for week in weeks)
+    earned = [
+        sum(np.take_along_axis(week.mean, action[:, None], 1).sum() for week, action in zip(weeks, run, strict=True))
+        for run in runs
+    ]
+    return {"regrets": [float(ideal - one) for one in earned], "uniform": float(ideal - uniform)}
+
+
+def _our_choices(weeks: list[Week], seed: int) -> list[np.ndarray]:
+    """Each week's policy is learned with no setting, and is shipped whatever its verdict."""
+    chosen, chooser = [], None
+    with tempfile.TemporaryDirectory() as name:
+        server = SimulatedServer(Path(name) / "logs", Plan(prompt_names(weeks[0].mean.shape[1])), seed)
+        for number, week in enumerate(weeks):
+            if number:
+                server.log_until(number * DAYS_A_WEEK)
+                chooser = product.learn(server.folder).chooser
+            chosen.append(server.serve(week, chooser))
+    return chosen
+
+
+def _rivals_choices(rival: Rival, weeks: list[Week], only_clicks: bool, seed: int) -> list[np.ndarray]:
+    """Users keep their draw for a week, as they keep ours."""
+    rng = np.random.default_rng([seed, 1])
+    features = pd.get_dummies(pd.concat([week.attributes for week in weeks]), dtype=float)
+    features = ((features - features.mean()) / features.std()).assign(constant=1).to_numpy()
+    chosen = []
+    logged: list[Seen] = []
+    arrivals: list[np.ndarray] = []
+    for number, (week, obs) in enumerate(zip(weeks, np.split(features, len(weeks)), strict=True)):
+        weights = week.allowed.astype(float)
+        if number:
+            weights = rival(
+                _seen(logged, np.concatenate(arrivals) < number * DAYS_A_WEEK, only_clicks), number, obs, week.allowed
+            )
+        action = sample_actions(weights, rng.random(week.user.max() + 1)[week.user])
+        propensity = weights[np.arange(len(obs)), action] / weights.sum(1)
+        chosen.append(action)
+        logged.append(Seen(np.full(len(obs), number), obs, action, propensity, week.reward(action)))
+        arrivals.append(week.arrival)
+    return chosen
+
+
+def _seen(logged: list[Seen], has_come: np.ndarray, only_clicks: bool) -> Seen:
+    everything = Seen(*map(np.concatenate, zip(*logged, strict=True)))
+    reward = np.where(has_come, everything.reward, np.nan)
+    reward = np.nan_to_num(reward) if only_clicks else reward
+    return Seen(*(column[~np.isnan(reward)] for column in everything._replace(reward=reward)))
+
+
+def _jobs(options: Options) -> Labelled:
+    problems: dict[str, Any] = {name: {"product": name} for name in (["favourites"] if options.quick else _PRODUCTS)}
+    problems |= options.table_problems()
+    size = {"weeks": 3, "requests": 600} if options.quick else {"weeks": _WEEKS, "requests": Product.requests}
+    return [
+        (
+            {"traffic": name, "method": method},
+            {"kind": "loop", "problem": problem, "method": method, "seed": seed, **size},
+        )
+        for method in (OURS, *RIVALS)
+        for name, problem in problems.items()
+        for seed in options.seed_range(20)
+    ]
+
+
+def _summarise(runs: pd.DataFrame, figure: Path) -> pd.DataFrame:
+    """Regret as a share of that of uniform prompts, with each rival at its best setting on these very seeds."""
+    rows: dict[Any, dict[str, str]] = {}
+    for name, cell in runs.groupby("traffic", sort=False):
+        regret = {}
+        for method, own in cell.groupby("method", sort=False):
+            settings = np.array(own["regrets"].tolist()) / own["uniform"].mean()
+            regret[str(method)] = settings[:, settings.mean(0).argmin()]
+        rows[name] = {method: f"{values.mean():.3f}" for method, values in regret.items()}
+        if {OURS, "A/B test", "Thompson"} <= regret.keys():
+            best = min(regret["A/B test"], regret["Thompson"], key=np.mean)
+            ratio = regret[OURS].mean() / best.mean()
+            _, margin = mean_and_margin(list((regret[OURS] - ratio * best) / best.mean()))
+            rows[name]["over the better of A/B and Thompson"] = f"{ratio:.2f} ± {margin:.2f}"
+    return pd.DataFrame(rows).T.rename_axis("traffic")
+
+
+EXPERIMENTS = {"loop": Experiment(_jobs, _summarise)}
