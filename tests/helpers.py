@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from unittest import mock
 
@@ -54,6 +55,13 @@ def command(*arguments, cwd=".", check=True):
 
 def program(name):
     return os.path.join(os.path.dirname(sys.executable), name)
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def free_port():

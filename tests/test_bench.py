@@ -103,7 +103,25 @@ def check_verdicts(table, runs):
     assert table.loc[["ramp", "retired"], "worst first"].tolist() == ["0%", "0%"]
 
 
+def check_loop(table, runs):
+    for run in runs:
+        found = run["result"]
+        assert first(table.loc["favourites", run["job"]["method"]]) == pytest.approx(
+            min(found["regrets"]) / found["uniform"], abs=1e-3
+        )
+        assert 0.25 < min(found["regrets"]) / found["uniform"] < 1.1  # The first of three weeks is uniform.
+    assert len(runs) == 4
+
+
+def check_alarms(table, runs):
+    assert (
+        table["alarm"][:3].tolist() == ["0.0%"] * 3 and table.loc["a guardrail three times worse", "alarm"] == "100.0%"
+    )
+
+
 CHECKS = {
+    "loop": check_loop,
+    "alarms": check_alarms,
     "default": check_default,
     "paper-variant": check_default,
     "figure4": check_figure4,
@@ -147,12 +165,18 @@ def test_a_cell_is_the_mean_with_its_t_interval():
 
 @pytest.mark.slow
 def test_the_speed_table_times_each_feature_in_consistent_units(tmp_path):
-    assert set(TIMINGS) == {"speed", "scale", "reading", "encoding", "llm"}
+    assert set(TIMINGS) == {"speed", "scale", "serving", "reading", "encoding", "llm"}
     result = quick("speed", tmp_path)["result"]
     steps = [numbers(result[f"{env}: reset and step"]) for env in ("synthetic", "movies")]
     cartpole = [microseconds / ratio for microseconds, ratio in steps]
     assert cartpole[0] == pytest.approx(cartpole[1], rel=0.25)  # Both ratios are to the same measurement, rounded.
     assert {"inspect", "learn", "choose", "save", "load"} <= {work.partition(",")[0] for work in result.index}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")
+def test_the_serving_table_reads_back_every_decision(tmp_path):
+    assert quick("serving", tmp_path)["result"]["decisions read back"] == "2,200"
 
 
 @pytest.mark.slow

@@ -1,22 +1,26 @@
-"""The docs' code samples and the examples run as written, apart from the tutorial's size, and print what is true."""
+"""The docs' code samples and the examples run as written, and print what is true."""
 
 import ast
 import contextlib
 import inspect
 import io
+import json
 import os
 import pkgutil
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
+import gymnasium as gym
 import joblib
 import pandas as pd
 import pytest
-from helpers import command
+from helpers import command, until
 
 import offline_prompts as op
 import offline_prompts_baselines
@@ -24,6 +28,8 @@ import offline_prompts_learners
 from offline_prompts import tables
 from offline_prompts.movies import env as movies
 from offline_prompts.movies.recipe import default_keywords
+from offline_prompts_baselines.table_policy import TablePolicy
+from offline_prompts_baselines.timing.load import running
 from offline_prompts_learners import ESTIMATORS, product, saving
 
 ROOT = Path(__file__).parent.parent
@@ -124,7 +130,7 @@ CHECKS = {
 
 
 def test_every_page_with_code_is_checked():
-    assert {page.name for page in PAGES if blocks(page, "python")} == {*CHECKS, "README.md", "tutorial.md"}
+    assert {page.name for page in PAGES if blocks(page, "python")} == {*CHECKS, "README.md"}
 
 
 @pytest.mark.usefixtures("bilinear_only")
@@ -139,18 +145,50 @@ def four_keywords(monkeypatch):
     monkeypatch.setattr(movies, "movie_bandit", partial(movies.movie_bandit, prompts=default_keywords()[::250]))
 
 
-@pytest.mark.usefixtures("bilinear_only", "four_keywords")
+@pytest.mark.usefixtures("bilinear_only")
 def test_the_tutorial():
-    page, said = ROOT / "docs" / "tutorial.md", {}
-    for line in "".join(blocks(page, "sh")).splitlines():
-        arguments = shlex.split(re.sub(r"--rows \d+", "--rows 2200", line))[1:]
-        said[arguments[0]] = command(*arguments).stdout
+    start, serve, *lines = "".join(blocks(ROOT / "docs" / "tutorial.md", "sh")).splitlines()
+    subprocess.run(start, shell=True, check=True)
+    said = {}
+    with running(*shlex.split(serve)[2:]) as server:
+        address = f"127.0.0.1:{server.port}"
+        for line in lines:
+            program, *arguments = shlex.split(line.replace("127.0.0.1:8000", address))
+            if program == "python":
+                subprocess.run([sys.executable, ROOT / arguments[0], *arguments[1:], address], check=True)
+            elif program == "curl":
+                assert "id" in json.loads(subprocess.check_output([program, "--noproxy", "*", *arguments]))
+            else:
+                said.setdefault(arguments[0], command(*arguments).stdout)
+            if Path("policy").exists():
+                until(lambda: server.call("/health")[1]["version"] == product.Chooser.load("policy").version)
+    assert said["learn"].startswith("Verdict: better") and said["monitor"].startswith("Verdict: better")
+    chooser = product.Chooser.load("policy", explore=0)
+    assert chooser.version in said["learn"] and chooser.version in said["rollback"]
+    assert [chooser.choose({"plan": plan}).prompt for plan in ("free", "pro")] == ["Be brief.", "Explain step by step."]
+
+
+@pytest.mark.usefixtures("bilinear_only", "four_keywords")
+def test_two_rounds_on_the_movies_with_commands():
+    def said(line):
+        return command(*line.split()).stdout
+
+    said("collect --rows 2200 --out logs.csv")
+    inspected = said("inspect logs.csv")
+    said("learn logs.csv --out policy --explore 0.05")
+    said("choose policy logs.csv --out chosen.csv")
+    said("collect --policy policy --rows 2200 --seed 1 --out round2.csv")
+    said("learn logs.csv round2.csv --out policy2")
+    said("collect --policy policy --rows 2200 --seed 2 --out round3.csv")
+    lower, upper = map(float, re.search(r"interval (\S+) to (\S+)", said("evaluate policy2 round3.csv")).groups())
+
     logs, round2, chosen = (pd.read_csv(name) for name in ("logs.csv", "round2.csv", "chosen.csv"))
-    assert "2200 rows; 4 prompts" in said["inspect"] and f"mean {logs['reward'].mean():.4g}" in said["inspect"]
+    assert "2200 rows; 4 prompts" in inspected and f"mean {logs['reward'].mean():.4g}" in inspected
     for table in (round2, chosen):
         assert table["propensity"].round(4).isin([0.9625, 0.0125]).all() and len(table) == 2200
-    gains = [float(gain) for gain in re.findall(r"gains (\S+) over", run_page(page)[0])]
-    lower, upper = map(float, re.search(r"interval (\S+) to (\S+)", said["evaluate"]).groups())
+    env = gym.make("OfflinePrompts/MovieDesc-v0")
+    truths = [op.evaluate(env, TablePolicy(folder, env), 10_000) for folder in ("policy", "policy2")]
+    gains = [truth.value - truth.uniform for truth in truths]
     assert min(gains) > 0.05 and lower < gains[1] - gains[0] < upper
 
 

@@ -3,18 +3,19 @@
 import concurrent.futures
 import contextlib
 import http.client
+import http.server
 import json
+import os
 import resource
 import shutil
 import subprocess
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import command
+from helpers import command, python, until
 
 from offline_prompts.tables import read_table
 from offline_prompts_baselines.timing.load import running
@@ -23,6 +24,7 @@ from offline_prompts_learners.product import Chooser, learn, rollback, ship
 pytestmark = pytest.mark.usefixtures("bilinear_only")
 PROMPTS = ["Be brief.", "Go deep.", "Use émojis 🙂"]
 PRO = {"user_plan": "pro", "user_age": 30}
+EXAMPLES = Path(__file__).parents[1] / "examples" / "serving"
 FLAG = "/ofrep/v1/evaluate/flags/prompt"
 
 
@@ -47,13 +49,6 @@ def home(tmp_path_factory):
 def server(home):
     with running(home / "policy", "--log", home / "log") as started:
         yield started
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_a_key_gets_what_it_gets_in_python_and_all_of_it_is_logged(server, home):
@@ -169,7 +164,7 @@ def test_openfeatures_python_provider(server, home):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("npm"), reason="needs Node")
 def test_openfeatures_node_provider(server, home, tmp_path):
-    example = shutil.copytree(Path(__file__).parents[1] / "examples" / "node", tmp_path / "node")
+    example = shutil.copytree(EXAMPLES, tmp_path / "node")
     subprocess.run(["npm", "install", "--silent", "--no-audit", "--ignore-scripts"], cwd=example, check=True)
     address = f"http://127.0.0.1:{server.port}"
     done = subprocess.run(
@@ -178,6 +173,26 @@ def test_openfeatures_node_provider(server, home, tmp_path):
     found = json.loads(done.stdout)
     assert found["prompt"] == Chooser.load(home / "policy").choose(PRO, key="user-1").prompt
     assert read_table(home / "log").set_index("id").loc[found["id"], "reward"] == 1
+
+
+def test_the_example_around_an_llm(home, tmp_path):
+    class Echo(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            system = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][0]["content"]
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps({"choices": [{"message": {"content": system.upper()}}]}).encode())
+
+    with (
+        http.server.HTTPServer(("127.0.0.1", 0), Echo) as llm,
+        running("--prompts", home / "prompts.txt", "--log", tmp_path) as server,
+    ):
+        threading.Thread(target=llm.handle_request, daemon=True).start()
+        settings = {"OPENAI_BASE_URL": f"http://127.0.0.1:{llm.server_port}/v1", "OPENAI_API_KEY": "none"}
+        python(EXAMPLES / "around_openai.py", "model", f"http://127.0.0.1:{server.port}", env=os.environ | settings)
+    (row,) = read_table(tmp_path).itertuples()
+    assert (row.sentence, row.reward, row.plan) == (row.prompt.upper(), 1, "pro") and row.latency > 0
 
 
 def test_a_client_that_polls_all_flags_makes_one_decision(server):

@@ -24,6 +24,7 @@ _CASES: dict[str, dict[str, Any]] = {
     "no effect: heavy-tailed spend, a guardrail": {"product": _THUMBS, "spend": True, "slower": 1.0},
     "a quarter fewer thumbs up": {"product": _THUMBS, "lost": 0.25},
     "a guardrail 30% worse": {"product": _THUMBS, "slower": 1.3},
+    "a guardrail three times worse": {"product": _THUMBS, "slower": 3.0},
 }
 
 
