@@ -83,7 +83,8 @@ def test_doubts_probabilities_are_its_formula(seed, epsilon):
     policy = EpsilonGreedyPolicy(model, epsilon, doubt=Doubt(torch.tensor(error), torch.tensor(untried)))
 
     best = np.where(allowed, score, -np.inf).argmax()
-    odds = 2 * ndtr(-2 * (score[best] - score) / np.hypot(error, error[best])) * allowed * (np.arange(5) != best)
+    chance = ndtr(-2 * (score[best] - score) / np.hypot(error, error[best])) * allowed * (np.arange(5) != best)
+    odds = chance / (1 - chance)
     others = odds / (1 + odds.sum())
     others *= 0.2 / max(0.2, others.sum())
     others += 0.1 * (untried & allowed) / max(1, (untried & allowed).sum())

@@ -17,7 +17,7 @@ _SHARPNESS = 2.0
 class Doubt(nn.Module):
     """Each prompt's standard `error`, in the units of the scores, and whether it is `untried`. Both are (n_prompts,).
 
-    A rival that is z standard errors behind the first choice has odds of 2 Phi(-2 z) against it.
+    A rival that is z standard errors behind the first choice has the odds against it of a chance of Phi(-2 z).
     """
 
     def __init__(self, error: Tensor, untried: Tensor) -> None:
@@ -30,7 +30,8 @@ class Doubt(nn.Module):
         top, place = scores.max(1, keepdim=True)
         variance = self.error[candidates].square()
         behind = (top - scores) / (variance + variance[place]).sqrt()
-        odds = torch.erfc(behind * (_SHARPNESS / 2**0.5)).nan_to_num_(nan=0).scatter_(1, place, 0)
+        chance = torch.special.ndtr(-_SHARPNESS * behind).nan_to_num_(nan=0).scatter_(1, place, 0)
+        odds = chance / (1 - chance)
         total = odds.sum(1, keepdim=True)
         shares = odds / torch.maximum(1 + total, total / _MOST_FOR_RIVALS)
 

@@ -81,10 +81,15 @@ class ABTable:
         mean, trust = self._prior
         return mean + trust * np.nan_to_num(self._effect - mean)
 
+    def ranking_variances(self) -> np.ndarray:
+        """(n_prompts,): the posterior variances that go with `ranking`, or infinity for a prompt with too few rows."""
+        _, trust = self._prior
+        return np.where(trust > 0, trust, 1) * self._variances
+
     def beaten(self, candidates: np.ndarray) -> np.ndarray:
         """(candidates,) of bool: those whose own rows clearly did worse than those of the best by `ranking`."""
         best = candidates[self.ranking()[candidates].argmax()]
-        error = np.sqrt(self.variances[candidates] + self.variances[best])
+        error = np.sqrt(self._variances[candidates] + self._variances[best])
         return self._effect[best] - self._effect[candidates] > _CLEARLY * error
 
     def picking(self, candidates: np.ndarray, best: int) -> Picked:
@@ -98,7 +103,7 @@ class ABTable:
         lower, upper = self._bounds
         rivals = max(1, int(np.count_nonzero(~(upper[candidates] < lower[best]))))
         noise = np.random.default_rng(0).normal(size=(_LUCK_DRAWS, len(candidates)))
-        spread = np.where(trust > 0, self.variances, 0)[candidates] ** 0.5 * trust[candidates]
+        spread = np.where(trust > 0, self._variances, 0)[candidates] ** 0.5 * trust[candidates]
         winners = (ranking + spread * noise).argmax(1)
         luck = noise[np.arange(_LUCK_DRAWS), winners] - noise[:, ranking.argmax()]  # The second only cancels noise.
         return Picked(rivals, max(0.0, float(luck.mean())) if self._residual.any() else 0.0)
@@ -139,7 +144,7 @@ class ABTable:
     @cached_property
     def _prior(self) -> tuple[float, np.ndarray]:
         """The prompts' common mean, and for each the weight of its own rows against that."""
-        variance = self.variances
+        variance = self._variances
         known = ~self.bygone & np.isfinite(variance) & (variance > 0)
         if not known.any():
             return 0.0, np.where(np.isfinite(variance), 1.0, 0.0)
@@ -150,8 +155,7 @@ class ABTable:
         return float(mean), np.where(known, spread / (spread + variance), 0)
 
     @cached_property
-    def variances(self) -> np.ndarray:
-        """(n_prompts,): of each `value`, and infinite where there are too few rows to tell."""
+    def _variances(self) -> np.ndarray:
         return np.array([error.variance for error in self._errors])
 
     @cached_property

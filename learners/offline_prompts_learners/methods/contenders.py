@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 import torch
+from scipy.special import ndtr
 from torch import Tensor
 
 from offline_prompts.logs import LoggedDataset
@@ -124,5 +125,5 @@ class Contenders:
         if by_table:
             single = Contender(for_everyone(effect), picked=table.picking(candidates.cpu().numpy(), best))
         evidence = stand_ins.interaction(study, rng, means)
-        users_differ = evidence > _TO_PERSONALISE
+        users_differ = bool(stand_ins.chances * ndtr(-evidence) < ndtr(-_TO_PERSONALISE))  # By Bonferroni's inequality.
         return cls(Contender(personalised, folded, fold), single, rival, best, by_table, users_differ)

@@ -32,6 +32,7 @@ class StandIns:
     models: list[Blend]
     fold: Tensor  # (n,)
     linear: FittedModel | None  # The joint model of all rows, if the others hold a network and prompts are few.
+    chances: int  # How many terms could have found a difference between contexts by luck.
 
     @classmethod
     def fit(
@@ -46,7 +47,7 @@ class StandIns:
         linear = None
         if selection.linear is not None and data.n_prompts <= FEW_PROMPTS:
             (linear,) = selection.linear.fit(data, rng, writers[-1:], [data.rows])
-        return cls(models, fold.clamp(max=tested), linear)
+        return cls(models, fold.clamp(max=tested), linear, selection.chances)
 
     @property
     def tested(self) -> np.ndarray:

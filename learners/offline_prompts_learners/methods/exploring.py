@@ -37,7 +37,7 @@ class Exploring:
             tried = len(data) >= _ROWS_TO_HAVE_BEEN_TRIED * data.n_prompts
             doubt = Doubt(torch.zeros_like(untried), untried) if tried and untried.any() else None
             return cls(_UNIFORM_AT_FIRST, doubt, doubt)
-        on_average = to_tensor(table.variances, data.device).clamp(max=float(data.reward_scaler.scale) ** 2)
+        on_average = to_tensor(table.ranking_variances(), data.device).clamp(max=float(data.reward_scaler.scale) ** 2)
         in_context, between_contexts = _models_variances(study, stand_ins)
         personalised = torch.maximum(on_average, in_context)
         return cls(

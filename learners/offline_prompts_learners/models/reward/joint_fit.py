@@ -57,6 +57,11 @@ class JointFit:
         size = max([_TUNING_ROWS, *(_TUNING_ROWS_PER_LEVEL * len(one.rows) for one in self.groupings)])
         rows = data.rows if len(data) <= size else shuffled(data.rows, rng)[:size].sort().values
         terms = self._all_terms(rows[:: 1 + len(rows) // _TUNING_ROWS])
+        # Each category has a term of its own, and so a chance to look important by luck.
+        self.chances = max(
+            1,
+            sum(term.prompt is None and isinstance(term.context, Side) and term.context.is_category for term in terms),
+        )
         rewards = self.rewards.take(rows)
         clicks = rewards.log_odds is not None
         terms = self._with_one_form(terms, rows, rewards)
@@ -108,7 +113,7 @@ class JointFit:
         contexts = [Side.constant(context), *context_sides(data, context)]
         terms = list(all_terms(data, contexts, features, self.groupings, context))
         menu = None if data.offered is None else distinct_queries(np.packbits(data.offered.cpu().numpy(), 1)).of_row
-        for labels in (data.design.cluster, menu):
+        for labels in (data.design.cluster, menu, data.design.period):
             if labels is not None and (grouping := Grouping.unseen(to_tensor(labels, data.device))):
                 terms.append(nuisance(grouping, features[0]))
         return terms

@@ -32,7 +32,7 @@ class Selection:
 
     `evidence` has each candidate's t statistic for predicting held-out differences between prompts.
     `sentences_suffice` is whether sentences predict reward, and nothing else about a prompt adds to them.
-    `linear` is the joint model, if a network is among the selected.
+    `linear` is the joint model, if a network is among the selected. `chances` is as in `JointFit`.
     """
 
     models: list[Candidate]
@@ -43,6 +43,7 @@ class Selection:
     sentences_matter: bool
     sentences_suffice: bool
     linear: Candidate | None = None
+    chances: int = 1
 
     @torch.no_grad()
     def fit(self, data: Data, rng: torch.Generator, sentences: Writers, rows: Sequence[Tensor]) -> list[Blend]:
@@ -102,6 +103,7 @@ def select_models(
         evidence=dict(zip(map(str, tried), evidence.tolist(), strict=True)),
         sentences_matter=matter,
         sentences_suffice=suffice,
+        chances=1 if joint is None else joint.chances,
         linear=tried[0] if joint is not None and not all(tried[index].preference for index in chosen) else None,
     )
 

@@ -67,6 +67,7 @@ class Side:
     basis: Tensor
     band: Tensor  # (d,)
     ordered: bool = False
+    is_category: bool = False
 
     @classmethod
     def constant(cls, inputs: Tensor) -> Self:
@@ -159,7 +160,8 @@ def by_category(data: Data, side: Side, inputs: Tensor) -> list[Side]:
     parts = [*categories, [place for place, binary in enumerate(is_binary) if not binary]]
     if len(parts) > _MAX_PARTS:
         return [side]
-    return [one for part in parts if part for one in Side.of(side.name, inputs, columns[part])]
+    sides = [(part, one) for part in parts if part for one in Side.of(side.name, inputs, columns[part])]
+    return [replace(one, is_category=part in categories) for part, one in sides]
 
 
 def is_plain(data: Data) -> Tensor:
