@@ -21,27 +21,25 @@ _THINGS = "order parcel refund invoice password account charger subscription boo
 
 
 def over_http(quick: bool) -> Rows:
-    logs = team_logs(400 if quick else 20_000)
-    logs["reward"] |= np.random.default_rng(0).random(len(logs)) < 0.2 * (
-        logs["prompt"].cat.codes == logs["user_plan"].cat.codes
-    )
+    count = 100 if quick else 20_000
+    logs = team_logs(_ROUNDS * count + count)
+    has_own = logs["prompt"].cat.codes == logs["user_plan"].cat.codes
+    logs["reward"] |= np.random.default_rng(0).random(len(logs)) < 0.2 * has_own
     features = ["user_plan", "user_country", "user_age", "user_spend"]
     with tempfile.TemporaryDirectory() as name:
         policy, log = Path(name) / "policy", Path(name) / "log"
-        product.learn(logs, policy)
+        product.learn(logs[:20_000], policy)
         with running(policy, "--log", log, "--control", "prompt 0", program=_PROGRAM) as server:
             bodies = _bodies(logs, features)
-            yield from _rates("tabular", server, bodies, 200 if quick else 20_000)
+            yield from _rates("new attributes", server, bodies, count)
+            yield from _rates("attributes that recur", server, bodies[: count // 20] * 20 * (_ROUNDS + 1), count)
             yield from _memory(server, bodies, 1000 if quick else 10**6)
         yield "decisions read back", f"{len(read_table(log)):,}"
-        if quick:
-            return
-        product.learn(logs[:3000].assign(query=_questions(3000, 0)), policy, force=True)
-        with running(policy, "--log", log, program=_PROGRAM) as server:
-            # No text comes twice, so none is remembered.
-            yield from _rates(
-                "text query", server, _bodies(logs.assign(query=_questions(len(logs), 1)), [*features, "query"]), 1000
-            )
+        if not quick:
+            product.learn(logs[:3000].assign(query=_questions(3000, 0)), policy, force=True)
+            with running(policy, "--log", log, program=_PROGRAM) as server:
+                bodies = _bodies(logs[:6000].assign(query=_questions(6000, 1)), [*features, "query"])
+                yield from _rates("a new text query", server, bodies, 1000)
 
 
 def _bodies(logs: pd.DataFrame, features: list[str]) -> list[dict[str, Any]]:
@@ -61,7 +59,7 @@ def _questions(n: int, seed: int) -> list[str]:
 def _rates(name: str, server: Server, bodies: list[Any], count: int) -> Rows:
     """The two endpoints take turns, and each figure is the median of the rounds."""
     gc.freeze()  # Or the client's own pauses would count as the server's.
-    turns = [bodies[start * count % len(bodies) :] for start in range(_ROUNDS + 1)]
+    turns = [bodies[start * count : (start + 1) * count] for start in range(_ROUNDS + 1)]
     rates = np.array(
         [
             [load(server.port, path, turn, count, _CONNECTIONS).rate for path in ("/choose", "/empty")]

@@ -9,6 +9,7 @@ from typing import Any
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi_offline import FastAPIOffline
+from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 
 from offline_prompts_learners.product.server import openfeature
@@ -16,6 +17,7 @@ from offline_prompts_learners.product.server.guard import STATIC, Guard
 from offline_prompts_learners.product.server.messages import (
     Choose,
     Decision,
+    Direct,
     Feedback,
     Health,
     Logged,
@@ -44,7 +46,6 @@ def create_app(service: Service, token: str | None) -> FastAPI:
     app.add_exception_handler(OSError, lambda request, error: answer({"detail": str(error)}, 503))
     app.add_exception_handler(ClientDisconnect, lambda request, error: Response(status_code=400))
 
-    @app.post("/choose", response_model=Decision, **documented(Choose, *_FAULTS))
     async def choose(request: Request) -> Response:
         """Picks a prompt, and logs the decision."""
         asked = await parsed(request, Choose)
@@ -54,12 +55,14 @@ def create_app(service: Service, token: str | None) -> FastAPI:
             raise HTTPException(422, str(error)) from None
         return answer({name: decision[name] for name in _ANSWERED})
 
-    @app.post("/feedback", response_model=Logged, **documented(Feedback, *_FAULTS))
     async def feedback(request: Request) -> Response:
         """Logs what came of a decision, which any replica may have made."""
         given = await parsed(request, Feedback)
         service.feedback(given.model_dump(exclude_none=True))
         return answer({"id": given.id})
+
+    _add_direct(app, feedback, Feedback, Logged)
+    _add_direct(app, choose, Choose, Decision)
 
     @app.get("/health", response_model=Health, responses={503: {"model": Health}})
     async def health() -> Response:
@@ -74,6 +77,14 @@ def create_app(service: Service, token: str | None) -> FastAPI:
         schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         schema["security"] = [{"token": []}]
     return app
+
+
+def _add_direct(app: FastAPI, function: Any, body: type[BaseModel], result: type[BaseModel]) -> None:
+    """Under the function's name, and ahead of the other routes, which are tried in order."""
+    route = Direct(
+        f"/{function.__name__}", function, methods=["POST"], response_model=result, **documented(body, *_FAULTS)
+    )
+    app.router.routes.insert(0, route)
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from cachetools import FIFOCache
 
 from offline_prompts.bandit import sample_actions
 from offline_prompts.checks import distinct_texts
@@ -21,6 +22,8 @@ from offline_prompts_learners.product.keys import as_key, draw_for
 # Not the version, so that the holdout is the same users whatever is shipped.
 _HOLDOUT_SALT = "holdout"
 _FOR_ADDED = 0.1  # Of the requests, between the listed prompts that the policy does not know.
+_MEMORY = 2**24  # Bytes of probabilities to remember.
+_BYTES_PER_ENTRY = 400
 _NO_PROMPT = "allowed: no prompt may be served for this request: each is retired, withheld or not allowed"
 
 
@@ -40,9 +43,14 @@ class Request(NamedTuple):
     values: list[Any]  # Of the policy's features.
     allowed: np.ndarray | None  # (prompts,) of bool
 
+    @property
+    def digest(self) -> bytes:
+        """Of all that its probabilities depend on."""
+        return hashlib.blake2b(ascii([self.values, self.fields.get("allowed")]).encode(), digest_size=16).digest()
+
 
 class Decider:
-    """For one policy, or with no `chooser` for an even test of the listed prompts. It never changes."""
+    """For one policy, or with no `chooser` for an even test of the listed prompts. For one thread at a time."""
 
     def __init__(self, chooser: Chooser | None, plan: Plan) -> None:
         self.chooser = chooser
@@ -55,6 +63,7 @@ class Decider:
         self.version = _list_version(self.prompts) if chooser is None else chooser.version
         self.reads_text = chooser is not None and chooser.featuriser.reads_text
         self._known = len(known)
+        self._memory: FIFOCache[bytes, bytes] = FIFOCache(_MEMORY, lambda rows: len(rows) + _BYTES_PER_ENTRY)
         self._control = None if plan.control is None else self.index.place(plan.control, "control")
 
     @cached_property
@@ -81,7 +90,7 @@ class Decider:
 
     def decide(self, requests: Sequence[Request]) -> list[dict[str, Any] | ValueError]:
         """Each request's fields with those of its decision, or why it can have none."""
-        probs, servable = self._probs(requests)
+        probs, servable = self._remembered(requests)
         keys = [request.fields["key"] for request in requests]
         action = sample_actions(probs, _draws(keys, self.version)).clip(max=len(self.prompts) - 1)
         rows = np.arange(len(requests))
@@ -102,6 +111,16 @@ class Decider:
             else ValueError(_NO_PROMPT)
             for request, place, chance, side in decisions
         ]
+
+    def _remembered(self, requests: Sequence[Request]) -> tuple[np.ndarray, np.ndarray]:
+        """`_probs`, without asking the policy again about the requests that it has seen of late."""
+        digests = [request.digest for request in requests]
+        found = {digest: self._memory[digest] for digest in digests if digest in self._memory}
+        if new := {digest: one for digest, one in zip(digests, requests, strict=True) if digest not in found}:
+            for digest, both in zip(new, np.stack(self._probs(list(new.values())), 1), strict=True):
+                found[digest] = self._memory[digest] = both.tobytes()
+        rows = np.frombuffer(b"".join(map(found.__getitem__, digests))).reshape(len(requests), 2, -1)
+        return rows[:, 0], rows[:, 1] > 0
 
     def _probs(self, requests: Sequence[Request]) -> tuple[np.ndarray, np.ndarray]:
         """Outside the holdout, and whether each prompt may be served. Both are (requests, prompts)."""

@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Self, TypeVar
 
 from fastapi import HTTPException, Request, Response
+from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr, ValidationError, model_validator
 from pydantic_core import to_json
 
@@ -60,8 +61,15 @@ class Fault(BaseModel):
     detail: str = Field(description="What is wrong, after the name of the field.")
 
 
+class Direct(APIRoute):
+    """A route whose function takes just the request, and calls `parsed`. That is quicker than FastAPI's way."""
+
+    def get_route_handler(self) -> Any:
+        return self.endpoint
+
+
 async def parsed(request: Request, kind: type[Body]) -> Body:
-    """FastAPI would read a body of any size, and takes several times as long to check one."""
+    """The body, which is read only up to the limit."""
     body = bytearray()
     async for chunk in request.stream():
         body += chunk

@@ -1,8 +1,11 @@
 """Starting a server."""
 
+import gc
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+
+import torch
 
 from offline_prompts.checks import within
 from offline_prompts_learners.product.server.deciding import Plan
@@ -10,6 +13,7 @@ from offline_prompts_learners.product.server.watching import Watcher
 
 _LOG = logging.getLogger("offline_prompts.serve")
 _USUAL_HOLDOUT = 0.1
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def serve(
@@ -44,6 +48,7 @@ def serve(
     holdout = _USUAL_HOLDOUT if holdout is None else holdout
     within("holdout", holdout, 0, 0.9)
 
+    torch.set_num_threads(1)  # Requests are too small to share out, and idle threads spin. Replicas use more cores.
     plan = Plan(list(prompts or ()), control, holdout)
     watcher = Watcher(None if policy is None else Path(policy), plan, explore, encoder)
     with app.listen(host, port) as listener:
@@ -52,4 +57,7 @@ def serve(
         _LOG.info(
             "Serving version %s at %s. The API is described at %s/docs", watcher.decider.version, address, address
         )
+        # Collections would go through all of PyTorch's objects, and again and again through the waiting requests'.
+        gc.freeze()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         app.run(application, listener)

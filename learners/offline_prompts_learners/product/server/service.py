@@ -14,6 +14,7 @@ from offline_prompts_learners.product.server.watching import Watcher
 
 _SECONDS_BETWEEN_CHORES = 0.5
 _MOST_AT_ONCE = 256
+_TURNS_TO_GATHER = 2  # Of the event loop: one reads the requests that have come meanwhile, and one checks them.
 _ID_BYTES = 16
 Waiting = list[tuple[Request, asyncio.Future[dict[str, Any]]]]
 
@@ -63,6 +64,8 @@ class Service:
 
     async def _work(self) -> None:
         while self._waiting:
+            for _ in range(_TURNS_TO_GATHER):
+                await asyncio.sleep(0)
             decider = next(iter(self._waiting))
             waiting = self._waiting.pop(decider)
             for start in range(0, len(waiting), _MOST_AT_ONCE):
