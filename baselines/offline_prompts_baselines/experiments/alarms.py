@@ -15,7 +15,7 @@ from offline_prompts_baselines.loop.traffic import DAYS_A_WEEK, Product
 from offline_prompts_learners import product
 from offline_prompts_learners.product.server.deciding import Plan
 
-_REQUESTS = 3500  # A week.
+_REQUESTS = 2100  # A week.
 _THUMBS = Product(_REQUESTS, common=0, rated=0.3, drifts=False)
 _CLICKS = Product(_REQUESTS, common=0, rate=0.01, rated=None, drifts=False)
 _CASES: dict[str, dict[str, Any]] = {

@@ -9,12 +9,11 @@ import numpy as np
 import pandas as pd
 
 from offline_prompts.bandit import sample_actions
-from offline_prompts_baselines.experiments.experiment import Experiment, Labelled, Options
+from offline_prompts_baselines.experiments.experiment import Experiment, Labelled, Options, with_margin
 from offline_prompts_baselines.experiments.sweep import Job
 from offline_prompts_baselines.loop.ours import SimulatedServer, prompt_names
 from offline_prompts_baselines.loop.rivals import RIVALS, Rival, Seen
 from offline_prompts_baselines.loop.traffic import DAYS_A_WEEK, Product, Week, weeks_of_table
-from offline_prompts_baselines.summary import mean_and_margin
 from offline_prompts_learners import product
 from offline_prompts_learners.product.server.deciding import Plan
 
@@ -122,8 +121,8 @@ def _summarise(runs: pd.DataFrame, figure: Path) -> pd.DataFrame:
         if {OURS, "A/B test", "Thompson"} <= regret.keys():
             best = min(regret["A/B test"], regret["Thompson"], key=np.mean)
             ratio = regret[OURS].mean() / best.mean()
-            _, margin = mean_and_margin(list((regret[OURS] - ratio * best) / best.mean()))
-            rows[name]["over the better of A/B and Thompson"] = f"{ratio:.2f} ± {margin:.2f}"
+            by_delta_method = ratio + (regret[OURS] - ratio * best) / best.mean()
+            rows[name]["over the better of A/B and Thompson"] = with_margin(by_delta_method)
     return pd.DataFrame(rows).T.rename_axis("traffic")
 
 
