@@ -21,7 +21,7 @@ from offline_prompts_baselines.bench import bench
 from offline_prompts_baselines.experiments.experiment import Options
 from offline_prompts_baselines.experiments.paper import rivals
 from offline_prompts_learners import load_policy
-from offline_prompts_learners.product import Chooser, evaluate_logs, score
+from offline_prompts_learners.product import Chooser, evaluate_logs, rollback, score
 
 STORED = Path(__file__).parent / "formats"
 V1 = STORED / "v1"
@@ -118,6 +118,17 @@ def test_benchmark_results_of_version_1_are_not_run_again(tmp_path):
     old, new = ((folder / "default.md").read_text("utf-8").splitlines() for folder in (V1 / "bench", tmp_path))
     del old[1], new[1]  # The rule under the header, whose length is that of the longest name.
     assert [line.split() for line in new[: len(old)]] == [line.split() for line in old]
+
+
+def test_a_log_folder_and_a_policy_with_doubt_and_a_history(tmp_path):
+    logs = read_table(STORED / "v4" / "loop" / "logs")
+    assert len(logs) == 40 and logs["reward"].sum() == 27 and logs["wait"].tolist() == list(range(40))
+    live = shutil.copytree(STORED / "v4" / "loop" / "policy", tmp_path / "live")
+    chooser = Chooser.load(live)
+    assert chooser.version == logs["version"].iloc[0]
+    for row in logs.itertuples():
+        assert chooser.choose({}, key=row.key) == (row.prompt, pytest.approx(row.propensity))
+    assert rollback(live).replaced == chooser.version and Chooser.load(live).prompts == ["a", "b"]
 
 
 def test_a_teams_policy_of_version_4_keeps_its_paths_and_its_filter():

@@ -26,6 +26,7 @@ from offline_prompts_learners.models.reward.means import PromptMeans
 from offline_prompts_learners.product import Chooser, evaluate_logs, keys, learn, monitor, rollback, ship
 from offline_prompts_learners.product.server.deciding import Decider, Plan
 from offline_prompts_learners.product.server.logbook import Logbook
+from offline_prompts_learners.product.server.watching import Watcher
 
 pytestmark = pytest.mark.usefixtures("bilinear_only")
 STORED = Path(__file__).parent / "formats"
@@ -128,7 +129,14 @@ def test_users_who_keep_a_prompt_until_the_next_version_are_units():
 def serve(folder, decider, requests, feedback):
     """As a server does. `feedback` gives the fields for a decision, or None."""
     log = Logbook(folder)
-    decisions = decider.decide([decider.read(attributes, key, None) for attributes, key in requests])
+    decisions = decider.decide(
+        [
+            decider.read(
+                attributes, key, attributes.pop("allowed") if isinstance(attributes.get("allowed"), list) else None
+            )
+            for attributes, key in requests
+        ]
+    )
     prefix = len(list(folder.glob("*")))
     for number, decision in enumerate(decisions):
         decision["id"] = f"{prefix}-{number}"
@@ -230,6 +238,80 @@ def test_a_deleted_file_is_replaced_and_a_newer_format_refused(tmp_path):
     (tmp_path / "logs" / "new.jsonl").write_text('{"offline_prompts": 2, "type": "decision"}\n')
     with pytest.raises(ValueError, match=r"line 1 .* upgrade"):
         read_table(tmp_path / "logs")
+
+
+def test_learning_again_keeps_the_live_policys_settings(tmp_path):
+    def purchases(decision):
+        buys = keys.draw_for(decision["key"], "luck") < {"a": 0.1, "b": 0.5, "old": 0.9}[decision["prompt"]]
+        return {"reward": {"a": 49, "b": 19.99, "old": 25}[decision["prompt"]]} if buys else None
+
+    serve(tmp_path, Decider(None, Plan(["a", "b", "old"])), users(0, 900), purchases)
+    with pytest.raises(ValueError, match="every reward is above 0"):
+        learn(tmp_path)
+    first = learn(tmp_path, missing_feedback="zero", retired="old").chooser
+    serve(tmp_path, Decider(first, Plan()), users(900, 100), purchases)
+    again = learn(tmp_path, explore=0)
+    assert again.chooser.choose({"plan": "pro"}).prompt == "b" and "`missing_feedback=` zero" in " ".join(again.notes)
+    assert learn(tmp_path, prompts=["a", "b", "old"], explore=0).chooser.choose({"plan": "pro"}).prompt == "old"
+
+
+def test_one_zero_does_not_turn_clicks_into_ratings(tmp_path):
+    serve(
+        tmp_path,
+        Decider(None, Plan(["a", "b"])),
+        users(0, 300),
+        lambda one: {"reward": 0} if one["key"] == "0" else likes_its_own(one),
+    )
+    assert open_logs(tmp_path, Layout()).unrated.empty
+
+
+def test_attributes_as_clients_vary_them(tmp_path):
+    requests = [
+        ({["Plan", "plan"][key % 2]: "pro", "app": ["1.9", "1.10"][key % 2], "ts": 1.8e9 + key}, key)
+        for key in range(200)
+    ]
+    serve(tmp_path, Decider(None, Plan(["a", "b"])), requests, lambda one: {"reward": int(one["prompt"] == "a")})
+    assert open_logs(tmp_path, Layout()).user == {"app": "category", "Plan": "category"}
+    assert learn(tmp_path, explore=0).chooser.choose({"plan": "pro", "app": "2.0.1"}).prompt == "a"
+
+
+def test_a_requests_own_list_makes_no_rule_and_a_policys_rule_lasts(tmp_path):
+    rng = np.random.default_rng(0)
+    plan = rng.choice(["free", "pro"], 900)
+    action = np.where(plan == "free", rng.choice(["a", "b"], 900), rng.choice(["a", "b", "c"], 900))
+    earlier = pd.DataFrame(
+        {
+            "user_plan": plan,
+            "variant": action,
+            "click": action == "c",
+            "propensity": np.where(plan == "free", 1 / 2, 1 / 3),
+        }
+    )
+    ruled = learn(earlier, prompt="variant", reward="click").chooser
+    requests = [({"user_plan": ["free", "pro"][key % 2]}, key) for key in range(600)]
+    free = pd.DataFrame({"user_plan": ["free"]})
+
+    def outcome(decision):
+        return {"reward": int(decision["prompt"] == "c")}
+
+    serve(tmp_path / "ruled", Decider(ruled, Plan()), requests, outcome)
+    for logs in (tmp_path / "ruled", [earlier, tmp_path / "ruled"]):
+        learned = learn(logs)
+        assert learned.chooser.probs(free)[0, learned.chooser.prompts.index("c")] == 0
+    assert learned.report.train_rows == 1500
+
+    listed = [(attributes | {"allowed": ["a", "b"] if key % 2 == 0 else None}, key) for attributes, key in requests]
+    serve(tmp_path / "listed", Decider(None, Plan(["a", "b", "c"])), listed, outcome)
+    assert learn(tmp_path / "listed").chooser.choose({"user_plan": "free"}, ["c"]) == ("c", 1)
+
+
+def test_a_first_policy_rolls_back_to_the_list(tmp_path):
+    version = learn(ab_logs({"a": 0.9, "b": 0.1}, 30), tmp_path).chooser.version
+    watcher = Watcher(tmp_path, Plan(["a", "b"]), None, None)
+    for to, expected in (("none", "list-"), (version, version)):
+        rollback(tmp_path, to)
+        watcher.refresh()
+        assert watcher.decider.version.startswith(expected)
 
 
 def best_of(folder):

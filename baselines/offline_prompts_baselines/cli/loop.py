@@ -102,7 +102,7 @@ def ship(
 
 def rollback(
     policy: Folder,
-    to: Annotated[str | None, Option(help="Any version that the folder has held.")] = None,
+    to: Annotated[str | None, Option(help="Any version that the folder has held, or none.")] = None,
     json: Json = False,
 ) -> None:
     """Return a folder to its previous policy."""
@@ -114,4 +114,5 @@ def rollback(
 def _show(change: Any, policy: Path, json: bool) -> None:
     if json:
         return show_json(change._asdict())
-    say(f"{policy} now has version {change.version}." + f" Version {change.replaced} is kept." * bool(change.replaced))
+    now = "no policy" if change.version is None else f"version {change.version}"
+    say(f"{policy} now has {now}." + f" Version {change.replaced} is kept." * bool(change.replaced))

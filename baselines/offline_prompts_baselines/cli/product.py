@@ -230,13 +230,17 @@ def _as_json(result: Any) -> dict[str, Any]:
     return dataclasses.asdict(result) | {"prompts": prompts.where(prompts.notna(), None).to_dict("records")}
 
 
+def _rounded(value: float) -> str:
+    return f"{round(value, 15) + 0:.3g}"
+
+
 def _summary(result: Any, summary: list[str], notes: list[str], others: dict[str, Any]) -> None:
     say(f"Verdict: {result.verdict}. {summary[0]}", *summary[1:])
     for name, gain in ({f"the baseline (at {result.baseline_value:.3g})": result.gain} | others).items():
         say(f"Gain over {name}: {gain.value:+.3g}, 95% interval {gain.lower:+.3g} to {gain.upper:+.3g}")
     best = result.prompts.dropna(subset="value").sort_values("lift", ascending=False).head(_PROMPTS_SHOWN)
     rows = [
-        (row.Index[:60], row.rows, row.rated, f"{row.value:.3g}", f"{row.lower:.3g} to {row.upper:.3g}")
+        (row.Index[:60], row.rows, row.rated, _rounded(row.value), f"{_rounded(row.lower)} to {_rounded(row.upper)}")
         for row in best.itertuples()
     ]
     say("")

@@ -76,7 +76,7 @@ class Featuriser:
             encode.pin_down()
         featuriser.where = logs.where
         featuriser.joining = logs.joining
-        featuriser.from_log_folder = logs.is_served
+        featuriser.from_log_folder = logs.served is not None
         if logs.times is not None and logs.times.are_dates:
             featuriser.seen_until = float(logs.times.values.max())
         return featuriser

@@ -20,7 +20,7 @@ from offline_prompts.tables.paths import JOINED, is_prefix, with_paths
 from offline_prompts.tables.privacy import EMAIL
 from offline_prompts.tables.reading import Source, read_table
 from offline_prompts.tables.readings import kind_of
-from offline_prompts.tables.served import SERVED, Served, missing_means
+from offline_prompts.tables.served import SERVED, Served
 from offline_prompts.tables.trials import as_rates
 from offline_prompts.tables.where import Condition, Where, conditions, filtered
 
@@ -82,15 +82,27 @@ class Layout:
 
 def open_logs(source: Source | Sequence[Source], layout: Layout, usual: dict[str, str] | None = None) -> LogTable:
     """Reads one table, or several with the same columns. `usual` has other default names for the single columns."""
-    table, served, usual, notes, applied = _one_table(source, layout, usual or {})
+    one_of("repeated_feedback", layout.repeated_feedback, None, *REPEATED)
+    if (layout.feedback is None) != (layout.join_on is None):
+        raise ValueError("`feedback=` and `join_on=` go together")
+    table = read_table(source, repeated=layout.repeated_feedback)
+    notes = list(table.attrs.pop(NOTES, []))
+    served: Served | None = table.attrs.pop(SERVED, None)
+    usual = usual or {}
+    if served is not None:
+        if layout.reward is None and usual.get("reward") in served.metrics:
+            layout = replace(layout, reward=usual["reward"])
+        layout = _as_the_live_policy(layout, served, notes)
+        usual = {role: served.column_for(role) for role in _SINGLE}
+    table, applied = _one_table(table, layout, usual, notes, may_blend=served is None)
     names = _single_columns(table, layout, usual, [] if served is None else served.attributes)
     goal = Goal.of(table, names["reward"], layout.minimise, layout.cost, layout.guardrail)
     joining = {name: value for name in _JOINING if (value := getattr(layout, name))}
-    as_served = False
+    every_attribute = layout.user is None and layout.query is None
     if served is not None:
-        as_served = layout.user is None and layout.query is None and not table[served.own["version"]].hasnans
         table = _with_feedback_due(table, names["reward"], goal, notes)
         layout = _for_served(layout, served, table, names["reward"])
+        joining |= {"missing_feedback": "zero"} if layout.missing_feedback == "zero" else {}
     if "trials" in names:
         if goal.guardrails:
             raise ValueError("`guardrail=` needs a row for each request, so it does not go with `trials=`")
@@ -141,10 +153,25 @@ def open_logs(source: Source | Sequence[Source], layout: Layout, usual: dict[str
         notes=notes,
         where=applied,
         joining=joining,
-        is_served=served is not None,
-        as_served=as_served,
+        served=served,
+        every_attribute=every_attribute,
         omitted=omitted,
     )
+
+
+def _as_the_live_policy(layout: Layout, served: Served, notes: list[str]) -> Layout:
+    """With its goal and its rules for feedback, for what the `layout` leaves open, unless that names another reward."""
+    settings, lacking = served.settings()
+    if layout.reward not in (None, settings.get("reward", served.own["reward"])):
+        return layout
+    settings |= {
+        name: value for name, value in served.policy().get("joining", {}).items() if name == "repeated_feedback"
+    }
+    kept = {name: value for name, value in settings.items() if getattr(layout, name) is None}
+    if kept:
+        notes.append(f"As for the live policy: {', '.join(f'`{name}=` {value}' for name, value in kept.items())}.")
+    notes += lacking
+    return replace(layout, **kept)
 
 
 def _with_feedback_due(table: pd.DataFrame, reward: str, goal: Goal, notes: list[str]) -> pd.DataFrame:
@@ -159,35 +186,29 @@ def _with_feedback_due(table: pd.DataFrame, reward: str, goal: Goal, notes: list
 
 def _for_served(layout: Layout, served: Served, table: pd.DataFrame, reward: str) -> Layout:
     """With a log folder's defaults for what the `layout` leaves open."""
-    layout = replace(layout, missing_feedback=layout.missing_feedback or missing_means(table[reward]))
+    layout = replace(layout, missing_feedback=layout.missing_feedback or served.missing_means(table, reward))
     if layout.user is not None and layout.query is not None:
         return layout
-    user, query = served.features(table)
+    user, query, labels = served.features(table)
     named = [*_matching(table, layout.user, [], []), *_matching(table, layout.query, [], [])]
     found = {"user": user, "query": query}
     left_open = {role: names for role, names in found.items() if getattr(layout, role) is None}
     changes: dict[str, Any] = {role: [name for name in names if name not in named] for role, names in left_open.items()}
+    changes["category"] = [*labels, *_matching(table, layout.category, [], [])]
     return replace(layout, **changes)
 
 
 def _one_table(
-    source: Source | Sequence[Source], layout: Layout, usual: dict[str, str]
-) -> tuple[pd.DataFrame, Served | None, dict[str, str], list[str], list[Condition]]:
-    """The wanted rows, with their feedback and a column for each path.
+    logs: pd.DataFrame, layout: Layout, usual: dict[str, str], notes: list[str], may_blend: bool
+) -> tuple[pd.DataFrame, list[Condition]]:
+    """The wanted rows, with their feedback and a column for each path, and the conditions that applied.
 
-    Also what they are if `serve` wrote them, the `usual` names for them, notes, and the conditions that applied.
+    `may_blend` is whether the logs could hold scores of several names.
     """
-    one_of("repeated_feedback", layout.repeated_feedback, None, *REPEATED)
-    if (layout.feedback is None) != (layout.join_on is None):
-        raise ValueError("`feedback=` and `join_on=` go together")
-    tables = {"logs": read_table(source, repeated=layout.repeated_feedback)} | (
-        {} if layout.feedback is None else {"feedback": read_table(layout.feedback)}
-    )
-    notes = [note for table in tables.values() for note in table.attrs.pop(NOTES, [])]
-    served = tables["logs"].attrs.pop(SERVED, None)
-    if served is not None:
-        as_learned = {"reward": usual["reward"]} if usual.get("reward") in served.metrics else {}
-        usual = {role: served.column_for(role) for role in _SINGLE} | as_learned
+    tables = {"logs": logs}
+    if layout.feedback is not None:
+        tables["feedback"] = read_table(layout.feedback)
+        notes += tables["feedback"].attrs.pop(NOTES, [])
     on_filters, applied = filtered(tables, conditions(layout.where))
     chosen_by = {role: [one.column for one in applied if one.table == role and not one.negated] for role in tables}
     table = with_paths(tables["logs"], [*layout.named, *usual.values()])
@@ -196,9 +217,10 @@ def _one_table(
         settings = layout.missing_feedback, layout.repeated_feedback, chosen_by["feedback"]
         table, note = join_feedback(table, tables["feedback"], layout.join_on, reward, *settings)
         on_filters.append(note)
-    elif served is None and (found := find_column(table, reward, required=False)):
+    elif may_blend and (found := find_column(table, reward, required=False)):
         refuse_blending(table, table[found].notna(), [*chosen_by["logs"], found, *layout.named])
-    return table, served, usual, notes + on_filters, applied
+    notes += on_filters
+    return table, applied
 
 
 def _single_columns(

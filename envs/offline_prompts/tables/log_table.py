@@ -14,6 +14,7 @@ from offline_prompts.tables.cells import identity
 from offline_prompts.tables.columns import FILE_MARK, TEXT, as_numbers, as_text, find_column
 from offline_prompts.tables.goal import Goal
 from offline_prompts.tables.readings import Reading
+from offline_prompts.tables.served import Served
 from offline_prompts.tables.times import Times, read_times
 from offline_prompts.tables.where import Condition
 
@@ -39,9 +40,9 @@ class LogTable:
     notes: list[str]
     where: list[Condition]  # That chose the rows.
     joining: dict[str, str]  # The settings for feedback that were given.
-    is_served: bool  # Whether it is a log folder,
-    as_served: bool  # and nothing else, with every attribute as a feature.
-    omitted: list[str]  # The attributes that some of its requests did without.
+    served: Served | None  # If it has a log folder's rows.
+    every_attribute: bool  # Whether the features were left to their defaults.
+    omitted: list[str]  # The attributes that some of that folder's requests did without.
 
     def optional(self, role: str) -> pd.Series | None:
         return self.table[self.names[role]] if role in self.names else None
@@ -66,6 +67,7 @@ class LogTable:
     def drop_unused(self) -> None:
         """Frees the columns that have no role, such as the requests' ids."""
         used = {*self.names.values(), *self.user, *self.query, *self.goal.cost, *self.goal.guardrails}
+        used |= {self.served.own[name] for name in ("version", "withheld")} if self.served else set()
         for table in (self.table, self.unrated):
             for name in set(table) - used:
                 del table[name]

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from offline_prompts.tables import served
+from offline_prompts.tables import served, served_rows
 from offline_prompts.tables.cells import UNSURE
 from offline_prompts.tables.columns import FILE_MARK, MIXED, NOTES, find_column
 from offline_prompts.tables.files import columnar, delimited, frames, records, sheets
@@ -34,7 +34,7 @@ def read_table(
     The index is the row's number below its header, from 1, after its file's name if there are several.
     CSV cells stay text: see `columns`. A CSV whose header is one of the names in `lone` has only that column, whatever
     separators its texts hold. `keep_blank` is for requests: it keeps rows of empty cells, and a DataFrame's dicts.
-    The files that `serve` wrote become one table, as in `served`, with feedback that is `repeated` combined that way.
+    The files that `serve` wrote become one table, in which `repeated` says how rewards are combined.
     """
     sources = [source] if isinstance(source, str | Path | pd.DataFrame) else list(source)
     if not sources or not all(isinstance(one, str | Path | pd.DataFrame) for one in sources):
@@ -51,8 +51,9 @@ def read_table(
             )
             tables[name] = _tidy(table, name, keep_blank)
     if events.policies or events.decisions:
-        tables = {name: table for name, table in tables.items() if len(table)}
-        tables["the log folder"] = served.as_table(events, repeated)
+        decisions = served_rows.as_table(events, repeated)
+        tables = {name: served_rows.from_before(table, decisions) for name, table in tables.items() if len(table)}
+        tables["the log folder"] = decisions
     if not any(map(len, tables.values())):
         raise ValueError(f"{next(iter(tables))} has no rows")
     return tables.popitem()[1] if len(tables) == 1 else _together(tables)

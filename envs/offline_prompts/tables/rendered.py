@@ -1,5 +1,7 @@
 """Telling a column of rendered prompts, whose template was filled in for each user, from one of candidates."""
 
+import re
+
 from offline_prompts.tables.columns import as_text
 from offline_prompts.tables.log_table import LogTable
 from offline_prompts.tables.privacy import EMAIL
@@ -7,6 +9,7 @@ from offline_prompts.tables.privacy import EMAIL
 _NEARLY_ALL = 0.8
 _MIN_PROMPTS = 16  # Fewer may each have run once in a small sample.
 _MAX_ADDRESSES = 5  # A team's own prompts may name a few.
+_SHORT_ID = re.compile(r"[a-zA-Z]?\d{1,6}")
 _SAMPLE = 100_000
 
 
@@ -24,7 +27,8 @@ def _sign_of_rendering(logs: LogTable) -> str | None:
     rows = logs.counts["rows"]
     if len(rows) < _MIN_PROMPTS:
         return None
-    if "trials" not in logs.names and (once := (rows == 1).sum()) > _NEARLY_ALL * rows.sum():
+    are_ids = all(_SHORT_ID.fullmatch(text) for text in rows.index)
+    if "trials" not in logs.names and not are_ids and (once := (rows == 1).sum()) > _NEARLY_ALL * rows.sum():
         return f"{once} of {rows.sum()} rows have a prompt of their own"
     texts = rows.index[:_SAMPLE]
     if len(addresses := {found for text in texts if "@" in text for found in EMAIL.findall(text)}) > _MAX_ADDRESSES:

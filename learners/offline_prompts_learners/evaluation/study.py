@@ -1,7 +1,7 @@
 """Logs made ready for comparing prompts: their design, their propensities, and their rewards less time's effect."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from offline_prompts_learners.models.logging_policy import (
     LoggingModel,
     fit_logging,
 )
-from offline_prompts_learners.models.withheld import find_withheld
+from offline_prompts_learners.models.withheld import find_withheld, rules_behind
 from offline_prompts_learners.nn.sampling import independent
 from offline_prompts_learners.policies import TorchPolicy
 
@@ -33,6 +33,13 @@ _RISK = 0.01  # Of taking chance for an effect of time.
 _MAX_MENUS = 8  # Sets of offered prompts that get strata of their own. The rarer ones share one.
 _EVEN_TOTAL = 1.05  # The prompts' mean propensities add up to 1 if the context plays no part, and else to more.
 _ROWS_TO_TRUST_A_CLONE = 100  # For each prompt. With fewer, the clone's own errors would pass for a hidden cause.
+
+
+class OwnLogs(NamedTuple):
+    """What is known, and need not be inferred, of logs that our server wrote."""
+
+    withheld: np.ndarray  # (n, n_prompts) of bool: by the policy's own rules
+    every_attribute: bool  # Whether all that swayed the choice is among the features.
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,13 +59,11 @@ class Study:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, data: Data, seed: int, own_logs: bool = False) -> Self:
-        """Fits no model of the context's effect on reward.
-
-        `own_logs` is for those that our server wrote, where only the features and the period swayed the choice.
-        """
+    def of(cls, data: Data, seed: int, own_logs: OwnLogs | None = None) -> Self:
+        """Fits no model of the context's effect on reward."""
         data = replace(data, design=Design.of(data.logs))
-        data, limits = _with_withheld(data)
+        data, limits = _with_withheld(data) if own_logs is None else _as_recorded(data, own_logs.withheld)
+        confounded = own_logs is None or not own_logs.every_attribute
         logging = fit_logging(data, independent(seed, "logging"))
         propensity = logging.propensities()
         periods = logging.parts if isinstance(logging, JoinedLogging) else [logging]
@@ -72,7 +77,7 @@ class Study:
             adjusted = data.with_rewards(data.logs.reward - level + np.average(level, weights=data.row_weight))
             adjusted = replace(adjusted, levelled=True)
         return cls(
-            data=replace(adjusted, weight=_fitting_weights(adjusted, None if own_logs else logging, propensity)),
+            data=replace(adjusted, weight=_fitting_weights(adjusted, logging if confounded else None, propensity)),
             logging=logging,
             propensity=propensity,
             limits=limits,
@@ -130,6 +135,15 @@ def _with_withheld(data: Data) -> tuple[Data, Limits]:
         for part in chunks(len(rows), data.n_prompts):
             offered[rows[part]] &= ~rules.withheld(data.obs[rows[part]])
     offered[data.rows, data.action] = True  # Only one row of each unit was searched.
+    return replace(data, offered=offered if data.offered is None else offered & data.offered), limits
+
+
+def _as_recorded(data: Data, withheld: np.ndarray) -> tuple[Data, Limits]:
+    """As `_with_withheld`. What a request itself did not allow makes no rule."""
+    limits = rules_behind(data, withheld)
+    if not withheld.any():
+        return data, limits
+    offered = to_tensor(~withheld, data.device)
     return replace(data, offered=offered if data.offered is None else offered & data.offered), limits
 
 

@@ -15,7 +15,7 @@ from offline_prompts.units import assignments, returning
 from offline_prompts_learners.data import Data, to_tensor
 from offline_prompts_learners.evaluation.ab_table import ABTable
 from offline_prompts_learners.evaluation.judgement import judge
-from offline_prompts_learners.evaluation.study import Study
+from offline_prompts_learners.evaluation.study import OwnLogs, Study
 from offline_prompts_learners.evaluation.trial import Arm, Trial
 from offline_prompts_learners.methods.candidates import logged_or_alike
 from offline_prompts_learners.methods.contenders import Contender, Contenders
@@ -80,12 +80,9 @@ class AutoLearner:
         logs: LoggedDataset,
         generator: Generator | None = None,
         unrated: Unrated | None = None,
-        own_logs: bool = False,
+        own_logs: OwnLogs | None = None,
     ) -> Fit:
-        """As `fit`, but gives all that was fitted, with which the policy can be judged on other outcomes.
-
-        `own_logs` is as in `Study.of`.
-        """
+        """As `fit`, but gives all that was fitted, with which the policy can be judged on other outcomes."""
         fit = self._learn(logs, generator, unrated, own_logs)
         best_single = fit.contenders.rival if fit.chosen is fit.contenders.personalised else fit.chosen
         self.report_ = self._report(fit, fit.trial, fit.arm, best_single.without_exploring().arm(logs))
@@ -110,7 +107,11 @@ class AutoLearner:
         return fit.chosen.policy
 
     def _learn(
-        self, logs: LoggedDataset, generator: Generator | None, unrated: Unrated | None = None, own_logs: bool = False
+        self,
+        logs: LoggedDataset,
+        generator: Generator | None,
+        unrated: Unrated | None = None,
+        own_logs: OwnLogs | None = None,
     ) -> Fit:
         fraction("test_fraction", self.test_fraction)
         if self.explore is not None:
@@ -143,7 +144,9 @@ class AutoLearner:
         trial = Trial(table, self.seed, stand_ins.predictions(data), selection)
         chosen, arm = contenders.personalised, contenders.personalised.arm(logs)
         # Contexts may differ in how much they like each prompt, and still all like the same one best.
-        if not contenders.users_differ or (contenders.by_table and self._lead(trial, contenders, arm, own_logs) <= 0):
+        if not contenders.users_differ or (
+            contenders.by_table and self._lead(trial, contenders, arm, bool(own_logs)) <= 0
+        ):
             chosen, arm = contenders.single, contenders.single.arm(logs)
         return Fit(trial, selection, stand_ins, contenders, chosen, arm)
 

@@ -65,6 +65,18 @@ def find_withheld(data: Data, among_others: bool = False) -> Limits:
     return _as_limits(rules, data.n_prompts).to(data.device)
 
 
+def rules_behind(data: Data, withheld: np.ndarray) -> Limits:
+    """The same from a record of it, (n, n_prompts) of bool, in rows that are oldest first."""
+    rules: list[tuple[int, list[_Condition]]] = []
+    for prompt in np.flatnonzero(withheld.any(0)) if data.obs.shape[1] else ():
+        since = slice(int(withheld[:, prompt].argmax()), None)
+        offered = ~withheld[since, prompt]
+        draws = _Draws(data.logs.obs[since], offered, None, np.zeros(len(offered), np.int64))
+        share_seen = min(1, _MAX_TREE_ROWS / len(offered))
+        rules += [(int(prompt), rule) for rule in _rules(draws, share_seen, np.random.default_rng(0))]
+    return _as_limits(rules, data.n_prompts).to(data.device)
+
+
 def _could_show(data: Data) -> bool:
     """False if the propensities rule out a withheld prompt, or are too small for its absence to mean anything."""
     if data.propensity is None:

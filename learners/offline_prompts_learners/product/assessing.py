@@ -74,7 +74,7 @@ def evaluate_logs(
                 f"{error}. The policy's rewards came from a second table: give it as `feedback=`"
             ) from None
         raise
-    if table.is_served:  # It may have been written under other versions too.
+    if table.served:  # It may have been written under other versions too.
         featuriser = featuriser.with_prompts(table.prompts)
     seen, certain = Familiar.rows_seen(featuriser, table)
     if (~seen).sum() < MIN_ROWS:
@@ -93,7 +93,7 @@ def evaluate_logs(
         returning.append(familiar.returning)
         fair, rows = fair and tested.fair, rows + len(tested.study.data)
     assert tested is not None
-    judged = in_teams_terms(together(judgements, parts, tested.study), table)
+    judged = in_teams_terms(together(judgements, parts, tested.study), _newer(table, seen))
     words = Wording(judged, table, tested.study, baseline, "the policy", parts=len(parts))
     familiar = Familiar(seen, parts.in_order(returning), certain)
     return Assessment(
@@ -103,6 +103,14 @@ def evaluate_logs(
         notes=caveats(words) + familiar.notes(fair) + words.advice,
         summary=words.summary,
     )
+
+
+def _newer(table: LogTable, seen: np.ndarray) -> LogTable:
+    """A log folder's rows from after the last that was `seen`, rated or not. Any other table stays whole."""
+    if not (table.served and seen.any()):
+        return table
+    time = table.served.own["time"]
+    return table.take(~seen, (table.unrated[time] > table.table[time][seen].max()).to_numpy())
 
 
 def judge_on(

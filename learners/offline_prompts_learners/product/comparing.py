@@ -52,7 +52,7 @@ class Familiar:
         older = np.ones(len(seen), bool)
         if featuriser.seen_until is not None and table.times is not None and table.times.are_dates:
             older = table.times.values <= featuriser.seen_until
-            if table.is_served and featuriser.from_log_folder:  # Late feedback changes rows that it has seen.
+            if table.served and featuriser.from_log_folder:  # Late feedback changes rows that it has seen.
                 return older, True
         if older.any():
             seen[older], certain = seen_before(featuriser.seen, featuriser.fingerprints(table)[older])
@@ -115,7 +115,7 @@ class Baseline:
         if self.against is None:
             return np.ones(len(table.table), bool)
         featuriser = self.against.featuriser
-        featuriser = featuriser.with_prompts(table.prompts) if table.is_served else featuriser
+        featuriser = featuriser.with_prompts(table.prompts) if table.served else featuriser
         readable = {identity(text) for text in table.prompt.unique()} <= set(map(identity, featuriser.prompts))
         try:
             logs = featuriser.dataset(table.without_sentences()) if readable else None

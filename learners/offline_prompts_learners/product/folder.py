@@ -37,9 +37,14 @@ def check_free(folder: str | Path, force: bool) -> None:
         names = os.listdir(folder) if os.path.isdir(folder) else [str(folder)]
         if any(name not in (*FILES, VERSIONS_FOLDER, *_SYSTEMS_OWN) and not is_scratch(name) for name in names):
             raise ValueError(f"{folder} exists and holds more than a policy: choose another folder")
-        if not force and any(latest(Path(folder) / name).exists() for name in FILES):
+        if not force and not is_empty(Path(folder)):
             raise ValueError(f"{folder} already holds a policy: pass `force=True` to replace it")
     check_writable(Path(folder) / POLICY_FILE)
+
+
+def is_empty(folder: Path) -> bool:
+    """Whether it holds no file of a present policy."""
+    return not any(latest(folder / name).exists() for name in FILES if name != HISTORY_FILE)
 
 
 def tied_together(featuriser: Featuriser, policy: EpsilonGreedyPolicy, scorer: Scorer | None) -> Stored:

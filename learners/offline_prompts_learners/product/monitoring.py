@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,7 +11,7 @@ from offline_prompts.tables.columns import NOTES, as_numbers, find_column
 from offline_prompts.tables.feedback import FATES, REPEATED
 from offline_prompts.tables.goal import Goal, Named
 from offline_prompts.tables.reading import Source, read_table
-from offline_prompts.tables.served import SERVED, Served, missing_means
+from offline_prompts.tables.served import SERVED, Served
 from offline_prompts_learners.evaluation.ab_table import CONFIDENCE
 from offline_prompts_learners.evaluation.sequential import against_holdout
 from offline_prompts_learners.product.wording import quoted
@@ -70,25 +69,24 @@ def monitor(
     """
     one_of("missing_feedback", missing_feedback, *FATES)
     one_of("repeated_feedback", repeated_feedback, None, *REPEATED)
-    table, served = _read(logs, repeated_feedback)
-    versions = table[served.own["version"]]
-    version = version or versions.iloc[-1]
-    one_of("version", version, ALL_VERSIONS, *versions.unique())
-    policy = served.policies.get(versions.iloc[-1] if version == ALL_VERSIONS else version, {})
-    joining = policy.get("joining") or {}
-    if repeated_feedback is None and joining.get("repeated_feedback", "last") != "last":
-        table, served = _read(logs, joining["repeated_feedback"])
-    notes = list(table.attrs.get(NOTES, ()))
+    table = read_table(logs, repeated=repeated_feedback)
+    served: Served | None = table.attrs.pop(SERVED, None)
+    if served is None:
+        raise ValueError("monitor reads a log folder that serve wrote. For other logs, use evaluate")
+    version = version or served.live
+    one_of("version", version, ALL_VERSIONS, *table[served.own["version"]].dropna().unique())
+    own, notes = ({}, []) if reward else served.settings(None if version == ALL_VERSIONS else version)
+    notes += table.attrs.pop(NOTES, [])
 
-    own_reward = policy["reward"] if policy.get("reward") in served.metrics else served.own["reward"]
-    metric = str(find_column(table, reward or own_reward))
-    goal = _goal(table, metric, policy if reward is None else {}, minimise, cost, guardrail, notes)
-    missing = missing_feedback or joining.get("missing_feedback") or missing_means(table[metric])
+    metric = str(find_column(table, reward or own.get("reward", served.own["reward"])))
+    minimise = own.get("minimise") if minimise is None else minimise
+    goal = Goal.of(table, metric, minimise, cost or own.get("cost"), guardrail or own.get("guardrail"))
+    missing = missing_feedback or own.get("missing_feedback") or served.missing_means(table, metric)
     trial = _Trial(table, served, version, risk=(1 - CONFIDENCE) / (1 + len(goal.guardrails)))
 
     values = as_numbers(table[metric])
-    if values.hasnans:
-        notes.append(f"{values.isna().sum():,} of {len(table):,} decisions have no {metric}{FATES[missing]}.")
+    if lacking := values[trial.held.index].isna().sum():
+        notes.append(f"{lacking:,} of these decisions had no {metric}{FATES[missing]}.")
     has_costs = table[list(goal.cost)].notna().all(axis=1)
     values = goal.with_costs(table[has_costs], (values.fillna(0) if missing == "zero" else values)[has_costs])
     main = trial.outcome(metric, values, goal.minimise)
@@ -142,35 +140,6 @@ class _Trial:
             verdict = "better" if lower > 0 else "worse" if upper < 0 else "unclear"
         gain = sign * (found.live - found.held)
         return Outcome(name, verdict, found.live, found.held, gain, lower, upper, len(values))
-
-
-def _read(logs: Source | Sequence[Source], repeated: str | None) -> tuple[pd.DataFrame, Served]:
-    table = read_table(logs, repeated=repeated)
-    if SERVED not in table.attrs:
-        raise ValueError("monitor reads a log folder that serve wrote. For other logs, use evaluate")
-    return table, table.attrs.pop(SERVED)
-
-
-def _goal(
-    table: pd.DataFrame,
-    metric: str,
-    policy: dict[str, Any],
-    minimise: bool | None,
-    cost: Named | None,
-    guardrail: Named | None,
-    notes: list[str],
-) -> Goal:
-    """With the `policy`'s own for what is not given, as far as any feedback has those metrics."""
-    own = policy.get("goal") or {}
-
-    def reported(setting: str) -> dict[str, Any]:
-        named = own.get(setting, {})
-        absent = [name for name in named if find_column(table, name, required=False) is None]
-        notes.extend(f"The policy's {name!r} is not watched: no feedback has it among its metrics." for name in absent)
-        return {name: value for name, value in named.items() if name not in absent}
-
-    lower_is_better = own.get("minimise") if minimise is None else minimise
-    return Goal.of(table, metric, lower_is_better, cost or reported("cost"), guardrail or reported("guardrails"))
 
 
 def _summary(version: str, control: str | None, main: Outcome, harmed: list[str]) -> str:

@@ -11,11 +11,13 @@ from offline_prompts.storage import KEY, header, latest, parse_header, replacing
 from offline_prompts_learners.product import folder as stored
 from offline_prompts_learners.product.folder import FILES, HISTORY_FILE, REPORT_FILE, VERSIONS_FOLDER, Stored
 
+_NO_POLICY = "none"
+
 
 class Change(NamedTuple):
     """The version that a folder has now, and the one that it had, if any."""
 
-    version: str
+    version: str | None
     replaced: str | None
 
 
@@ -42,15 +44,23 @@ def ship(candidate: str | Path, policy: str | Path) -> Change:
 
 
 def rollback(policy: str | Path, to: str | None = None) -> Change:
-    """Returns the folder to the policy before its present one, or `to` any that it has held. None is deleted."""
+    """Returns the folder to the policy before its present one, or `to` any that it has held. None is deleted.
+
+    With `to="none"` it holds no policy, and a server returns to its list of prompts.
+    """
     folder = Path(policy)
     if not folder.is_dir():
         raise ValueError(f"{folder} is not a policy's folder")
+    if to == _NO_POLICY:
+        with replacing_files(folder, FILES) as new:
+            replaced = _keep(folder)
+            _write_history(new, None)
+        return Change(None, replaced)
     kept = sorted(path.name for path in (folder / VERSIONS_FOLDER).glob("[!.]*"))
     wanted = to or _previous(folder)
     if wanted not in kept:
         problem = f"has no version {wanted!r}" if wanted else "has no earlier policy"
-        raise ValueError(f"{folder} {problem}" + f"; `to=` takes {', '.join(kept)}" * bool(kept))
+        raise ValueError(f"{folder} {problem}; `to=` takes {', '.join([*kept, _NO_POLICY])}")
     source = folder / VERSIONS_FOLDER / str(wanted)
     version = stored.load(source).version
     with replacing_files(folder, FILES) as new:
@@ -68,13 +78,17 @@ def _succeeding(folder: Path, version: str) -> Iterator[tuple[Path, str | None]]
         # Nobody wants to return to the same policy, or to a damaged one.
         is_step = replaced not in (None, version) and not str(replaced).startswith("damaged")
         if previous := replaced if is_step else _previous(folder):
-            (new / HISTORY_FILE).write_text(header("history", {"previous": previous})[KEY], "utf-8")
+            _write_history(new, previous)
+
+
+def _write_history(folder: Path, previous: str | None) -> None:
+    (folder / HISTORY_FILE).write_text(header("history", {"previous": previous})[KEY], "utf-8")
 
 
 def _keep(folder: Path) -> str | None:
     """Copies the folder's policy, if it has one, to its place among the versions. Gives its version."""
     files = [file for name in FILES if (file := latest(folder / name)).exists()]
-    if not files:
+    if stored.is_empty(folder):
         return None
     try:
         version = stored.load(folder).version

@@ -11,6 +11,7 @@ import pandas as pd
 
 from offline_prompts.checks import within
 from offline_prompts.tables.allowed import PromptIndex
+from offline_prompts.tables.cells import identity
 from offline_prompts.tables.columns import as_text
 from offline_prompts.tables.features import DEFAULT_ENCODER
 from offline_prompts.tables.featuriser import Featuriser
@@ -19,7 +20,7 @@ from offline_prompts.tables.log_table import LogTable
 from offline_prompts.tables.reading import Source
 from offline_prompts.tables.rendered import refuse_rendered_prompts
 from offline_prompts.units import assignments
-from offline_prompts_learners.evaluation.study import Study
+from offline_prompts_learners.evaluation.study import OwnLogs, Study
 from offline_prompts_learners.methods.auto import AutoLearner
 from offline_prompts_learners.methods.report import Report
 from offline_prompts_learners.product import audiences, folder, report, versions
@@ -77,6 +78,7 @@ def learn(
         refuse_rendered_prompts(whole)
     several = isinstance(retired, Collection) and not isinstance(retired, str)
     never_served = [] if retired is None else list(retired) if several else [retired]
+    never_served, on_retired = (never_served, []) if retired is not None else _still_retired(whole, prompts)
     candidates, only_in_baseline = baseline.candidates(whole, prompts, never_served)
     table = parts[0]
     featuriser = Featuriser.fit(table, whole.prompts if candidates is None else candidates, encoder)
@@ -94,12 +96,12 @@ def learn(
         retired=retiring,
         progress=sys.stderr.isatty(),
     )
-    fit = learner.fit_in_full(dataset, unrated=featuriser.unrated(table), own_logs=whole.as_served)
+    fit = learner.fit_in_full(dataset, unrated=featuriser.unrated(table), own_logs=_own_logs(table, index))
     study = fit.trial.study
     chooser = Chooser(featuriser, fit.chosen.policy, scorer=_scorer(table, featuriser, study, seed))
     guardrails = guardrail_gains(table, featuriser, fit.chosen.arm_among, baseline, seed)
     result = replace(learner.report_, guardrails=guardrails)
-    notes = audiences.withheld(chooser, table, dataset)
+    notes = on_retired + audiences.withheld(chooser, table, dataset)
     if not fair.all():
         notes.append(f"The saved policy may have learned from {(~fair).sum()} of these rows, which would flatter it.")
     if unlogged := len(set(range(dataset.n_prompts)) - {*np.unique(dataset.action), *retiring}):
@@ -120,6 +122,28 @@ def learn(
     return Learned(
         Chooser(featuriser, stored.policy, scorer=stored.scorer), result, notes + words.advice, words.summary
     )
+
+
+def _still_retired(table: LogTable, listed: Sequence[str] | None) -> tuple[list[Any], list[str]]:
+    """The logged prompts that a log folder's live policy has retired and that are not `listed` again, and a note."""
+    retired = table.served.policy().get("retired", []) if table.served else []
+    if not retired:
+        return [], []
+    wanted = set(map(identity, retired)) - set(map(identity, listed or ()))
+    found = [text for text in table.prompts if identity(text) in wanted]
+    return found, [f"Retired, as in the live policy: {', '.join(map(quoted, found))}."] * bool(found)
+
+
+def _own_logs(table: LogTable, index: PromptIndex) -> OwnLogs | None:
+    """None unless every row is from a log folder."""
+    if table.served is None or table.table[table.served.own["version"]].hasnans:
+        return None
+    withheld = np.zeros((len(table.table), len(index.prompts)), bool)
+    if (column := table.table.get(table.served.own["withheld"])) is not None:
+        cells = column.reset_index(drop=True).dropna().explode()
+        places = index.places(cells)
+        withheld[cells.index[places >= 0], places[places >= 0]] = True
+    return OwnLogs(withheld, table.every_attribute)
 
 
 def _wording(

@@ -50,7 +50,7 @@ def create_app(service: Service, token: str | None) -> FastAPI:
         """Picks a prompt, and logs the decision."""
         asked = await parsed(request, Choose)
         try:
-            decision = await service.choose(asked.attributes, asked.key, asked.allowed)
+            decision = await service.choose(asked.attributes or {}, asked.key, asked.allowed)
         except ValueError as error:
             raise HTTPException(422, str(error)) from None
         return answer({name: decision[name] for name in _ANSWERED})

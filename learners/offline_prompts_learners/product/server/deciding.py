@@ -63,16 +63,21 @@ class Decider:
         self.version = _list_version(self.prompts) if chooser is None else chooser.version
         self.reads_text = chooser is not None and chooser.featuriser.reads_text
         self._known = len(known)
+        self._limits = None if chooser is None else chooser.policy.limits
+        self._retired = np.zeros(len(self.prompts), bool)
+        if self._limits is not None:
+            self._retired[: len(known)] = self._limits.retired.numpy()
         self._memory: FIFOCache[bytes, bytes] = FIFOCache(_MEMORY, lambda rows: len(rows) + _BYTES_PER_ENTRY)
         self._control = None if plan.control is None else self.index.place(plan.control, "control")
 
     @cached_property
     def description(self) -> dict[str, Any]:
-        """What `monitor` needs to know of this version."""
+        """What `learn` and `monitor` need to know of this version."""
         found: dict[str, Any] = {"version": self.version, "control": self.plan.control}
         if self.chooser is not None:
             featuriser = self.chooser.featuriser
-            found["reward"] = featuriser.names["reward"]
+            found["names"] = featuriser.names
+            found["retired"] = self._named(self._retired)
             found["goal"] = featuriser.goal and dataclasses.asdict(featuriser.goal)
             found["joining"] = featuriser.joining
         return found
@@ -85,17 +90,17 @@ class Decider:
         mask = self.index.mask_for_request(allowed)
         fields: dict[str, Any] = {"key": as_key(key), "attributes": attributes}
         if mask is not None:
-            fields["allowed"] = [self.prompts[place] for place in np.flatnonzero(mask)]
+            fields["allowed"] = self._named(mask)
         return Request(fields, [] if chooser is None else chooser.featuriser.values(attributes), mask)
 
     def decide(self, requests: Sequence[Request]) -> list[dict[str, Any] | ValueError]:
         """Each request's fields with those of its decision, or why it can have none."""
-        probs, servable = self._remembered(requests)
+        probs, servable, withheld = self._remembered(requests)
         keys = [request.fields["key"] for request in requests]
         action = sample_actions(probs, _draws(keys, self.version)).clip(max=len(self.prompts) - 1)
         rows = np.arange(len(requests))
         propensity = probs[rows, action]
-        trial: list[dict[str, Any]] = [{}] * len(requests)
+        more: list[dict[str, Any]] = [{}] * len(requests)
         if self._control is not None and self.plan.holdout:
             # A request that may not have the control is on neither side of the comparison.
             share = self.plan.holdout * servable[:, self._control]
@@ -103,8 +108,10 @@ class Decider:
             action = np.where(held, self._control, action)
             propensity = (1 - share) * probs[rows, action] + share * (action == self._control)
             sides = zip(held.tolist(), share.tolist(), strict=True)
-            trial = [{"holdout": is_held, "holdout_share": own} if own else {} for is_held, own in sides]
-        decisions = zip(requests, action.tolist(), propensity.clip(max=1).tolist(), trial, strict=True)
+            more = [{"holdout": is_held, "holdout_share": own} if own else {} for is_held, own in sides]
+        for row in np.flatnonzero(withheld.any(1)):
+            more[row] = more[row] | {"withheld": self._named(withheld[row])}
+        decisions = zip(requests, action.tolist(), propensity.clip(max=1).tolist(), more, strict=True)
         return [
             {**request.fields, "prompt": self.prompts[place], "propensity": chance, "version": self.version, **side}
             if chance
@@ -112,38 +119,42 @@ class Decider:
             for request, place, chance, side in decisions
         ]
 
-    def _remembered(self, requests: Sequence[Request]) -> tuple[np.ndarray, np.ndarray]:
+    def _named(self, mask: np.ndarray) -> list[str]:
+        return [self.prompts[place] for place in np.flatnonzero(mask)]
+
+    def _remembered(self, requests: Sequence[Request]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """`_probs`, without asking the policy again about the requests that it has seen of late."""
         digests = [request.digest for request in requests]
         found = {digest: self._memory[digest] for digest in digests if digest in self._memory}
         if new := {digest: one for digest, one in zip(digests, requests, strict=True) if digest not in found}:
             for digest, both in zip(new, np.stack(self._probs(list(new.values())), 1), strict=True):
                 found[digest] = self._memory[digest] = both.tobytes()
-        rows = np.frombuffer(b"".join(map(found.__getitem__, digests))).reshape(len(requests), 2, -1)
-        return rows[:, 0], rows[:, 1] > 0
+        rows = np.frombuffer(b"".join(map(found.__getitem__, digests))).reshape(len(requests), 3, -1)
+        return rows[:, 0], rows[:, 1] > 0, rows[:, 2] > 0
 
-    def _probs(self, requests: Sequence[Request]) -> tuple[np.ndarray, np.ndarray]:
-        """Outside the holdout, and whether each prompt may be served. Both are (requests, prompts)."""
+    def _probs(self, requests: Sequence[Request]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """(requests, prompts) each: those outside the holdout, what may be served, and what a rule withholds."""
         servable = np.ones((len(requests), len(self.prompts)), bool)
         for row, request in enumerate(requests):
             if request.allowed is not None:
                 servable[row] = request.allowed
         known, added = servable[:, : self._known], servable[:, self._known :]
-        of_policy = np.zeros(known.shape)
+        of_policy, withheld = np.zeros(known.shape), np.zeros(servable.shape, bool)
         if self.chooser is not None:
             policy = self.chooser.policy
             obs = self.chooser.featuriser.encoded([request.values for request in requests])
-            if policy.limits is not None:
-                known &= policy.limits(torch.from_numpy(obs)).numpy()
+            if self._limits is not None:
+                withheld[:, : self._known] = self._limits.withheld(torch.from_numpy(obs)).numpy()
+                servable &= ~(withheld | self._retired)
             if known.all():
                 of_policy[:] = policy.probs(obs)
             elif (open_rows := known.any(1)).any():
                 of_policy[open_rows] = policy.probs(obs[open_rows], known[open_rows])
         if not added.size:
-            return of_policy, servable
+            return of_policy, servable, withheld
         for_added = np.where(known.any(1), _FOR_ADDED, 1.0)[:, None] * added.any(1, keepdims=True)
         evenly = added / added.sum(1, keepdims=True).clip(1)
-        return np.hstack([(1 - for_added) * of_policy, for_added * evenly]), servable
+        return np.hstack([(1 - for_added) * of_policy, for_added * evenly]), servable, withheld
 
 
 def _draws(keys: Sequence[str | None], salt: str) -> np.ndarray:

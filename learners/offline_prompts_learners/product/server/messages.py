@@ -20,7 +20,7 @@ Name = Annotated[str, Field(min_length=1, max_length=_LONGEST_NAME)]
 class Choose(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    attributes: dict[str, Any] = Field({}, description="What is known of the user and the query, by name.")
+    attributes: dict[str, Any] | None = Field(None, description="What is known of the user and the query, by name.")
     key: StrictStr | StrictInt | None = Field(None, description="Such as the user's id. It keeps its prompt.")
     allowed: list[StrictStr | StrictInt] | None = Field(None, description="The prompts that may be served.")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from offline_prompts.storage import latest
 from offline_prompts_learners.product.chooser import Chooser
-from offline_prompts_learners.product.folder import FILES
+from offline_prompts_learners.product.folder import FILES, HISTORY_FILE, is_empty
 from offline_prompts_learners.product.server.deciding import Decider, Plan
 
 _LOG = logging.getLogger("offline_prompts.serve")
@@ -42,6 +42,9 @@ class Watcher:
 
     def _load(self) -> Decider:
         assert self._folder is not None
+        # A folder that has only its history was rolled back to no policy. One that is gone is a fault.
+        if self._plan.listed and is_empty(self._folder) and latest(self._folder / HISTORY_FILE).exists():
+            return Decider(None, self._plan)
         chooser = Chooser.load(self._folder, self._explore, encoder=self._encoder)
         decider = Decider(chooser, self._plan)
         blank = {feature.name: None for feature in chooser.featuriser.user + chooser.featuriser.query}
