@@ -10,8 +10,8 @@ import pandas as pd
 from offline_prompts.tables import read_table
 from offline_prompts_baselines.experiments.experiment import Experiment, Labelled, Options
 from offline_prompts_baselines.experiments.sweep import Job
-from offline_prompts_baselines.loop.ours import SimulatedServer, prompt_names
-from offline_prompts_baselines.loop.traffic import DAYS_A_WEEK, Product
+from offline_prompts_baselines.experiments.weeks.ours import SimulatedServer, prompt_names
+from offline_prompts_baselines.experiments.weeks.traffic import DAYS_A_WEEK, Product
 from offline_prompts_learners import product
 from offline_prompts_learners.product.server.deciding import Plan
 

@@ -11,9 +11,9 @@ import pandas as pd
 from offline_prompts.bandit import sample_actions
 from offline_prompts_baselines.experiments.experiment import Experiment, Labelled, Options, with_margin
 from offline_prompts_baselines.experiments.sweep import Job
-from offline_prompts_baselines.loop.ours import SimulatedServer, prompt_names
-from offline_prompts_baselines.loop.rivals import RIVALS, Rival, Seen
-from offline_prompts_baselines.loop.traffic import DAYS_A_WEEK, Product, Week, weeks_of_table
+from offline_prompts_baselines.experiments.weeks.ours import SimulatedServer, prompt_names
+from offline_prompts_baselines.experiments.weeks.rivals import RIVALS, Rival, Seen
+from offline_prompts_baselines.experiments.weeks.traffic import DAYS_A_WEEK, Product, Week, weeks_of_table
 from offline_prompts_learners import product
 from offline_prompts_learners.product.server.deciding import Plan
 

@@ -1,6 +1,7 @@
 """Choices over HTTP, against an empty endpoint on the same server. As a program, it is `serve` with that endpoint."""
 
 import gc
+import runpy
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -84,7 +85,6 @@ def _memory(server: Server, bodies: list[Any], count: int) -> Rows:
 def _serve_with_an_empty_endpoint() -> None:
     from fastapi import Response
 
-    from offline_prompts_baselines.cli import main
     from offline_prompts_learners.product.server import app
 
     run = app.run
@@ -98,7 +98,7 @@ def _serve_with_an_empty_endpoint() -> None:
         run(application, listener)
 
     app.run = run_with_it  # type: ignore[assignment]
-    main()
+    runpy.run_module("offline_prompts_baselines.cli", run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from offline_prompts.tables.files.events import DECISION, FEEDBACK, POLICY, record
-from offline_prompts_baselines.loop.traffic import Week
+from offline_prompts_baselines.experiments.weeks.traffic import Week
 from offline_prompts_learners.product import Chooser
 from offline_prompts_learners.product.server.deciding import Decider, Plan
 
