@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := pip install --quiet --no-compile -c constraints.txt
+INSTALL := pip install --quiet -c constraints.txt
 
 .PHONY: demo test test-lowest lint
 
