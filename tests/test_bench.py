@@ -99,7 +99,7 @@ def check_verdicts(table, runs):
         assert first(row["coverage"]) == 100 * (found["lower"] <= found["truth"] <= found["upper"])
         assert first(row["median width"]) == pytest.approx(found["upper"] - found["lower"], rel=0.01)
         assert first(row["better"]) == 100 * (found["lower"] > 0)
-    assert 0.028 < first(table.loc["plain test", "true gain"]) <= 0.0285  # 0.03, less the cost of exploring.
+    assert first(table.loc["plain test", "true gain"]) == 0.0284  # 0.03, less the cost of exploring.
     assert table.loc[["ramp", "retired"], "worst first"].tolist() == ["0%", "0%"]
 
 

@@ -96,7 +96,8 @@ def test_the_folder_itself_stays_with_its_permissions(tmp_path):
     (folder / "report.html").chmod(0o600)
     learn(tiered(100, 1), folder, force=True)
     assert folder.stat().st_ino == before and os.listdir(tmp_path) == ["policy"]
-    assert len({*os.listdir(folder)} - {"versions", "history.json"}) == 4
+    files = {"policy.safetensors", "featuriser.safetensors", "report.html"}
+    assert set(os.listdir(folder)) == {*files, "lost+found", "versions", "history.json"}
     assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, folder / "report.html")] == [0o700, 0o600]
 
 
