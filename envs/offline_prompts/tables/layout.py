@@ -164,9 +164,6 @@ def _as_the_live_policy(layout: Layout, served: Served, notes: list[str]) -> Lay
     settings, lacking = served.settings()
     if layout.reward not in (None, settings.get("reward", served.own["reward"])):
         return layout
-    settings |= {
-        name: value for name, value in served.policy().get("joining", {}).items() if name == "repeated_feedback"
-    }
     kept = {name: value for name, value in settings.items() if getattr(layout, name) is None}
     if kept:
         notes.append(f"As for the live policy: {', '.join(f'`{name}=` {value}' for name, value in kept.items())}.")

@@ -47,7 +47,7 @@ class Served:
         goal = policy.get("goal") or {}
         reward = policy.get("names", {}).get("reward")
         found = {"reward": reward if reward in self.metrics else None, "minimise": goal.get("minimise")}
-        found["missing_feedback"] = policy.get("joining", {}).get("missing_feedback")
+        found |= {name: policy.get("joining", {}).get(name) for name in ("missing_feedback", "repeated_feedback")}
         notes = []
         for setting, named in {"cost": goal.get("cost", {}), "guardrail": goal.get("guardrails", {})}.items():
             absent = [name for name in named if find_column(self.metrics, name, required=False) is None]

@@ -25,10 +25,13 @@ class Contrast:
 def against_holdout(
     outcome: np.ndarray, held: np.ndarray, share: np.ndarray, unit: np.ndarray, risk: float
 ) -> Contrast:
-    """All are (n,). Each `unit` was `held` out with the probability `share`. `risk` is of ever missing the truth."""
+    """All are (n,), with rows on both sides. Each `unit` was `held` out with the probability `share`.
+
+    `risk` is of ever missing the truth.
+    """
     # Weights that undo the shares, in case those changed while the outcome drifted.
     sides = [~held / (1 - share), held / share]
-    weights = [side / side.sum() if side.any() else np.full(len(side), np.nan) for side in sides]
+    weights = [side / side.sum() for side in sides]
     live, control = (float(weight @ outcome) for weight in weights)
     if min(len(np.unique(unit[side])) for side in (held, ~held)) < _MIN_UNITS:
         return Contrast(live, control, None, None)
