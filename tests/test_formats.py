@@ -112,7 +112,7 @@ def test_a_cache_of_version_1_answers_with_no_model(tmp_path):
 
 def test_benchmark_results_of_version_1_are_not_run_again(tmp_path):
     shutil.copy(V1 / "bench" / "runs.jsonl", tmp_path)
-    list(bench(["default"], tmp_path, Options(quick=True, seeds=1), workers=1))
+    list(bench(["default"], tmp_path, Options(quick=True, seeds=1, any_code=True), workers=1))
     old, new = ((folder / "runs.jsonl").read_text("utf-8").splitlines() for folder in (V1 / "bench", tmp_path))
     assert new[: len(old)] == old and {json.loads(line)["job"]["method"] for line in new[len(old) :]} == set(rivals())
     old, new = ((folder / "default.md").read_text("utf-8").splitlines() for folder in (V1 / "bench", tmp_path))
