@@ -10,6 +10,8 @@ import pytest
 from helpers import command, python
 
 from offline_prompts_baselines.bench import EXPERIMENTS, TIMINGS, bench
+from offline_prompts_baselines.experiments import code
+from offline_prompts_baselines.experiments import sweep as sweeping
 from offline_prompts_baselines.experiments.experiment import Options, with_margin
 from offline_prompts_baselines.experiments.jobs import run_job
 from offline_prompts_baselines.experiments.sweep import sweep
@@ -236,6 +238,33 @@ def test_a_users_agent_runs_by_name_on_workers_and_again_after_an_edit(tmp_path)
         (tmp_path / "mine.py").write_text(source.format(5000))
         del sys.modules["mine"]
         assert "Stubborn.act gave 5000" in command(*options, 1, cwd=tmp_path, check=False).stderr
+
+
+def test_results_of_other_code_are_kept_and_used_only_on_request(tmp_path, monkeypatch):
+    def result(code, **options):
+        monkeypatch.setattr(sweeping, "code_hash", lambda: code)
+        return sweep(lambda job: {"by": code}, [{"seed": 0, "problem": {}}], tmp_path / "runs", 1, **options)[0]["by"]
+
+    assert [result("old"), result("new"), result("old"), result("third", any_code=True)] == ["old", "new", "old", "new"]
+    assert len((tmp_path / "runs").read_text().splitlines()) == 2
+
+
+def test_an_edit_to_any_package_changes_the_codes_hash(tmp_path, monkeypatch):
+    (tmp_path / "inner").mkdir()
+    monkeypatch.setattr(code.resources, "files", lambda package: tmp_path)
+    hashes = []
+    for text in ("a = 1", "a = 2", "a = 1"):
+        (tmp_path / "inner" / "one.py").write_text(text)
+        hashes.append(code.code_hash.__wrapped__())
+    assert hashes[0] == hashes[2] != hashes[1]
+
+
+@pytest.mark.parametrize("address", ["local", "auto"])
+def test_ray_is_never_asked_to_start_a_head_node(address, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    monkeypatch.setitem(sys.modules, "ray", None)
+    ran = command("bench", "default", "--quick", "--ray", address, cwd=tmp_path, check=False)
+    assert ran.returncode and "--ray only joins a running cluster" in ran.stderr
 
 
 ON_RAY = """

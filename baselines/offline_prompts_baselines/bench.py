@@ -50,7 +50,7 @@ def bench(
             extra = {one: digest(Path(inspect.getfile(plugins[one])).read_text("utf-8")) for one in fitting}
             labelled = EXPERIMENTS[name].jobs(dataclasses.replace(options, extra=extra))
             labels, jobs = zip(*_only(labelled, options.only), strict=True)
-            results = sweep(run_job, list(jobs), out / "runs.jsonl", workers, ray)
+            results = sweep(run_job, list(jobs), out / "runs.jsonl", workers, ray, options.any_code)
             runs = pd.DataFrame(
                 [a | {"seed": job["seed"]} | b for a, job, b in zip(labels, jobs, results, strict=True)]
             )

@@ -84,7 +84,7 @@ def build(
     changes = {name: value for name, value in arguments.items() if name in defaults and value is not None}
     for name, _, value in (setting.partition("=") for setting in settings or ()):
         one_of("a setting's name", name, *defaults)
-        is_text = value != "null" and (isinstance(defaults[name], str) or name in ("stop", "feature_encoder"))
+        is_text = value != "null" and (isinstance(defaults[name], str) or name in ("stop", "feature_encoder", "dtype"))
         changes[name] = value if is_text else json.loads(value.lower())
     world = build_world(out, dataclasses.replace(RECIPES[recipe], **changes), read_lines(prompts))
     if os.environ.get("RANK", "0") != "0":
@@ -116,8 +116,9 @@ def bench(
         str | None, Option(help="A column whose groups are held out whole, where a table has it.")
     ] = None,
     only: Annotated[list[str] | None, Option(help="Run just this method; repeatable.")] = None,
+    any_code: Annotated[bool, Option("--any-code", help="Also use results that other code left in --out.")] = False,
     workers: Annotated[int, Option(help="Processes; -1 is one a core.")] = -1,
-    ray: Annotated[str | None, Option(help="Run on the Ray cluster at this address.")] = None,
+    ray: Annotated[str | None, Option(help="Join the running Ray cluster at this address.")] = None,
 ) -> None:
     """Run experiments, and write their tables and figures."""
     from offline_prompts_baselines.bench import bench as run
@@ -126,7 +127,12 @@ def bench(
     sys.path.append(os.getcwd())
     files = [name for name in names or () if os.path.isfile(name) and Path(name).suffix]
     options = Options(
-        quick, seeds, tables=(*map(Path, files), *(table or ())), split_by=split_by, only=tuple(only or ())
+        quick,
+        seeds,
+        tables=(*map(Path, files), *(table or ())),
+        split_by=split_by,
+        only=tuple(only or ()),
+        any_code=any_code,
     )
     for name, result in run([name for name in names or () if name not in files], out, options, workers, ray):
         show_table(name, [result.index.name or "", *result.columns], result.itertuples())

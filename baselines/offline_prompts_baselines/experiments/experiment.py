@@ -20,7 +20,8 @@ class Options:
     """`quick` shrinks everything. `extra` has users' learners or agents, each with a hash of its code.
 
     `tables` are files of real rewards, for the experiments that take any. A table that has the column `split_by` keeps
-    its groups whole when contexts are held out. `only` names the methods to run, if not all.
+    its groups whole when contexts are held out. `only` names the methods to run, if not all. With `any_code`,
+    results that other code left are not computed again.
     """
 
     quick: bool = False
@@ -29,6 +30,7 @@ class Options:
     tables: tuple[Path, ...] = ()
     split_by: str | None = None
     only: tuple[str, ...] = ()
+    any_code: bool = False
 
     def seed_range(self, usual: int) -> range:
         return range(self.seeds or (2 if self.quick else usual))
