@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from unittest import mock
 
 import pytest
 import torch
@@ -13,8 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import offline_prompts as op
-from offline_prompts.text import decoding
-from offline_prompts.text.llm import SENTENCE_END
+from offline_prompts.text import decoding, local
+from offline_prompts.text.cache import SentenceCache
+from offline_prompts.text.encoder import TextEncoder
+from offline_prompts.text.llm import SENTENCE_END, GenerationError
 
 INSTRUCTIONS = [
     "Describe the movie Alien. Keyword: jazz",
@@ -115,6 +118,52 @@ def test_running_out_of_memory_halves_the_batch(monkeypatch):
 
     monkeypatch.setattr(llm, "_answers", cramped)
     assert len(llm.generate(INSTRUCTIONS)) == 5 and sizes == [5, 2, 2, 1]
+
+
+def test_running_out_of_memory_while_loading_is_not_retried(monkeypatch):
+    loading = mock.Mock(side_effect=torch.OutOfMemoryError)
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", loading)
+    with pytest.raises(torch.OutOfMemoryError, match="does not fit"):
+        op.LocalLLM(SMALL_LLM, dtype="float16").generate(INSTRUCTIONS)
+    assert loading.call_count == 1
+
+
+@pytest.mark.parametrize("name", [SMALL_LLM, "google/flan-t5-small"])
+def test_an_llm_that_also_encodes_is_held_once(name):
+    llm, shared = op.LocalLLM(name, dtype="float32"), TextEncoder(name, is_llm=True)
+    assert shared.encode(INSTRUCTIONS) == pytest.approx(TextEncoder(name).encode(INSTRUCTIONS), abs=1e-3)
+    assert set(map(id, shared.model.parameters())) <= set(map(id, llm.model.parameters()))
+
+
+def test_a_new_commit_of_a_hub_model_gets_its_own_sentences_and_the_old_ones_stay(monkeypatch):
+    def written(commit, writing):
+        monkeypatch.setattr(local, "commit_of", lambda name: commit)
+        llm = op.LocalLLM(SMALL_LLM)
+        llm._complete = lambda instructions: [(text, writing) for text in instructions]
+        return llm.generate(["Hi"])[0]
+
+    assert len(local.commit_of(SMALL_LLM)) == 40
+    assert written(None, "old") == written("a", "again") == "old"
+    assert written("b", "new") == written("b", "again") == "new" and written("a", "again") == "old"
+
+
+def test_a_local_model_is_asked_not_to_think_and_its_thoughts_are_no_sentence():
+    llm = op.LocalLLM(SMALL_LLM, stop=SENTENCE_END)
+    llm.tokenizer.chat_template = "{{ messages[0].content }} {{ enable_thinking }}<think>"
+    assert llm.tokenizer.decode(llm.tokenize(["Hi"])[0]) == "Hi False<think>\n</think>\n\n"
+    assert llm.finished([llm._ids("<think>Hm."), llm._ids("<think>Hm.</think> Yes.")]) == [False, True]
+    llm._answers = lambda batch: [llm._ids(text) for text in batch]
+    assert llm.generate(["<think>Hm.</think> Yes. No."]) == ["Yes."]
+    with pytest.raises(GenerationError, match="on thinking"):
+        llm.generate(["<think>Hm."])
+
+
+def test_thoughts_that_were_cached_as_a_sentence_are_generated_again():
+    cache = SentenceCache({})
+    cache.put({"a": "<think>Hm", "b": "Yes."})
+    assert cache.get(["a", "b"]) == {"b": "Yes."}
+    cache.put({"a": "No."})
+    assert cache.get(["a"]) == {"a": "No."}
 
 
 WORKER = textwrap.dedent("""

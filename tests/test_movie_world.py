@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 import transformers
 from helpers import MINILM, SMALL_LLM, free_port, program
 
@@ -60,6 +61,22 @@ def test_the_bundled_world_is_what_the_docs_say():
     assert sum(path.stat().st_size for path in BUNDLED.iterdir()) < 20e6
     values = op.evaluate(gym.make(MOVIES), None)
     assert values.optimal > 3 * values.best_single > 0
+
+
+@pytest.mark.parametrize("has_instructions", [True, False])
+def test_the_default_precision_is_the_processors_fast_one(has_instructions, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_instructions)
+    llms = [gym.make(MOVIES).generator.llm, *(recipe.make_llm() for recipe in RECIPES.values())]
+    assert {llm.dtype for llm in llms} == {"bfloat16" if has_instructions else "float32"}
+    assert Recipe(dtype="float16").make_llm().dtype == "float16"
+
+
+def test_the_papers_instruction_reaches_the_llm_with_no_chat_template():
+    instruction = RECIPES["paper"].instruction("Alien", "Horror", "jazz")
+    llm = RECIPES["paper"].make_llm(SMALL_LLM)
+    assert instruction.endswith(".\nTitle: Alien\nKeyword: jazz\nMovie description: ")
+    assert llm.tokenizer.decode(llm.tokenize([instruction])[0]) == instruction
 
 
 def test_rewards_are_the_exact_values_plus_noise():

@@ -4,6 +4,7 @@ import shutil
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -97,3 +98,15 @@ def test_pruning_equals_removing_one_rating_at_a_time(rows, least):
     else:
         with pytest.raises(ValueError, match="`min_each=`"):
             binarise_and_prune(table, 4, 3, least, False)
+
+
+@given(st.integers(0, 1000))
+def test_balancing_follows_pruning_and_is_by_user(seed):
+    rng = np.random.default_rng(seed)
+    table = pd.DataFrame([(user, item) for user in range(20) for item in range(20)], columns=["user", "item"])
+    table["rating"] = rng.choice([2, 3.5, 4, 4.5, 5, 5], len(table))
+    pruned, kept = (binarise_and_prune(table, 5, 3, 3, balance, seed, True) for balance in (False, True))
+    stars = pruned.merge(table).groupby("liked")["rating"].agg(set)
+    assert stars.to_dict() == {False: {2, 3.5, 4.5}, True: {5}} and len(kept.merge(pruned)) == len(kept)
+    before, after = (pd.crosstab(rows["user"], rows["liked"]) for rows in (pruned, kept))
+    assert after[True].tolist() == after[False].tolist() == before.min(axis=1).tolist()

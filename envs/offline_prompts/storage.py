@@ -17,7 +17,7 @@ import safetensors.numpy
 VERSIONS = {
     "logs": 3,
     "policy": 4,
-    "world": 1,
+    "world": 2,
     "featuriser": 4,
     "scorer": 2,
     "build step": 1,

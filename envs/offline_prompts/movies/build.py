@@ -39,14 +39,15 @@ def build(out: str | Path, recipe: Recipe | None = None, prompts: Sequence[str] 
     prompted = work.generate(
         "Writing for each prompt", llm, [recipe.instruction(*m, k) for m in stored for k in keywords]
     )
-    del llm
+    if recipe.feature_encoder is not None:  # Else its weights are needed again.
+        del llm
     index, sentences = pd.factorize(np.array(descriptions + prompted, object))
 
     encoder = TextEncoder(recipe.simulator_encoder)
     by_id, model, content_projection, auc = _train_simulator(recipe, likes, descriptions, encoder, work)
     content = work.encode("Scoring sentences", encoder, list(sentences), content_projection)
 
-    features = TextEncoder(*recipe.feature_model)
+    features = TextEncoder(*recipe.feature_model, is_llm=recipe.feature_encoder is None)
 
     def embed(label: str, texts: list[str], n_fit: int) -> tuple[np.ndarray, np.ndarray]:
         sample = [texts[row] for row in np.random.default_rng(recipe.seed).permutation(n_fit)[:1000]]
@@ -97,9 +98,8 @@ def _load_likes(recipe: Recipe) -> tuple[simulator.Likes, pd.Index, pd.DataFrame
     ratings, movies = read_movielens(recipe.ratings)
     if recipe.max_movies:
         ratings = ratings[ratings["item"].isin(ratings["item"].value_counts().index[: recipe.max_movies])]
-    kept = binarise_and_prune(
-        ratings, recipe.positive_from, recipe.negative_to, recipe.min_each, recipe.balance, recipe.seed
-    )
+    labels = recipe.positive_from, recipe.negative_to
+    kept = binarise_and_prune(ratings, *labels, recipe.min_each, recipe.balance, recipe.seed, recipe.half_stars_dislike)
     counts = kept["item"].value_counts().sort_index()
     movies = movies.loc[counts.index]
     movies = movies.iloc[varied_order(movies["genres"].tolist(), counts.to_numpy())]

@@ -13,7 +13,6 @@ from offline_prompts.env import PromptEnv, PromptVectorEnv
 from offline_prompts.movies.parts import MovieContexts, MovieGenerator, MovieSimulator
 from offline_prompts.movies.wide import with_sentence_dim
 from offline_prompts.movies.world import BUNDLED, World
-from offline_prompts.text.cached_encoder import CachedEncoder
 from offline_prompts.text.llm import LLM
 
 
@@ -45,7 +44,7 @@ def movie_bandit(
 
     embedding = data.prompt_embedding[column]
     if new := [data.recipe.prompt_template.format(prompt=text) for text in texts if text not in place]:
-        embedding[column < 0] = CachedEncoder(*data.recipe.feature_model, data.prompt_projection)(new)
+        embedding[column < 0] = data.recipe.make_feature_encoder(data.prompt_projection)(new)
     n_movies = (movies == "stored" and len(data.table)) or len(data.titles)
     table = np.full((n_movies, len(texts)), -1, np.int32)
     if llm is None:

@@ -36,7 +36,7 @@ class MovieGenerator:
         self.prompts = list(prompts.text or ())
         self.fingerprint = Fingerprint.of(prompts)
         self.free = bool((table >= 0).all())
-        self.encode = CachedEncoder(*world.recipe.feature_model, world.sentence_projection)
+        self.encode = world.recipe.make_feature_encoder(world.sentence_projection)
         keys = self._keys(world.query[: len(table)])
         self.order = np.argsort(keys, kind="stable")
         self.keys = keys[self.order]

@@ -7,21 +7,24 @@ import pandas as pd
 
 
 def binarise_and_prune(
-    ratings: pd.DataFrame, positive_from: float, negative_to: float, min_each: int, balance: bool, seed: int = 0
+    ratings: pd.DataFrame,
+    positive_from: float,
+    negative_to: float,
+    min_each: int,
+    balance: bool,
+    seed: int = 0,
+    half_stars_dislike: bool = False,
 ) -> pd.DataFrame:
     """Rows of (user, item, liked) in which every user and item has `min_each` likes and as many dislikes.
 
-    With `balance`, the commoner label is first thinned to the size of the other.
+    With `half_stars_dislike`, a rating that is neither whole nor a like is a dislike. With `balance`, each user's
+    commoner label is then thinned to the size of the other, which may leave an item with fewer than `min_each`.
     """
     if positive_from <= negative_to:
         raise ValueError(f"positive_from ({positive_from}) must be above negative_to ({negative_to})")
     stars = ratings["rating"].to_numpy()
     liked = stars >= positive_from
-    rows = np.flatnonzero(liked | (stars <= negative_to))
-    if balance:
-        rng = np.random.default_rng(seed)
-        sides = [rows[liked[rows]], rows[~liked[rows]]]
-        rows = np.sort(np.concatenate([rng.choice(side, min(map(len, sides)), replace=False) for side in sides]))
+    rows = np.flatnonzero(liked | (stars <= negative_to) | (half_stars_dislike & (stars % 1 != 0)))
     codes = [pd.factorize(ratings[column])[0] for column in ("user", "item")]
     while len(rows):
         enough = np.ones(len(rows), bool)
@@ -29,6 +32,8 @@ def binarise_and_prune(
             counts = np.bincount(2 * code[rows] + liked[rows], minlength=2 * code.max() + 2).reshape(-1, 2)
             enough &= (counts.min(1) >= min_each)[code[rows]]
         if enough.all():
+            if balance:
+                rows = rows[_balanced(codes[0][rows], liked[rows], np.random.default_rng(seed))]
             return ratings.iloc[rows][["user", "item"]].assign(liked=liked[rows]).reset_index(drop=True)
         rows = rows[enough]
     raise ValueError(
@@ -36,6 +41,16 @@ def binarise_and_prune(
         f"{min_each} dislikes (up to {negative_to:g}) each. "
         "Lower `min_each=` or `positive_from=`"
     )
+
+
+def _balanced(user: np.ndarray, liked: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Which ratings to keep, at random, so that each user has as many likes as dislikes."""
+    side = 2 * user + liked
+    fewer = np.bincount(side, minlength=2 * user.max() + 2).reshape(-1, 2).min(1)
+    order = rng.permutation(len(side))
+    place = np.empty(len(side), int)
+    place[order] = pd.Series(order).groupby(side[order]).cumcount()
+    return place < fewer[user]
 
 
 def varied_order(genres: list[str], popularity: np.ndarray) -> list[int]:

@@ -4,11 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from offline_prompts.checks import one_of
+from offline_prompts.text.cached_encoder import CachedEncoder
 from offline_prompts.text.llm import LLM, SENTENCE_END
+from offline_prompts.text.sentence_encoder import fast_precision
 
 _PAPER_TASK = (
-    "Broadly describe in a sentence the genres of the movie without including the name or any specifics of the movie. "
+    "Broadly describe in a sentence the genres of the movie without including the name or any specifics of the movie.\n"
     "Title: {title}"
 )
 _SMALL_TASK = "Broadly describe in one short sentence the genres of the movie, without its name.\n"
@@ -22,13 +26,15 @@ class Recipe:
     ratings: str = "ml-latest-small-2016"
     positive_from: float = 4.0
     negative_to: float = 3.0
+    half_stars_dislike: bool = False
     min_each: int = 5
     balance: bool = False
     max_movies: int | None = None
     stored_movies: int = 64
 
     llm: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
-    dtype: str = "bfloat16"
+    dtype: str | None = None  # None is whichever of bfloat16 and float32 the device is faster in.
+    chat_template: bool = True
     max_new_tokens: int = 24
     answer_start: str = "This movie is a"
     stop: str | None = SENTENCE_END
@@ -68,15 +74,17 @@ class Recipe:
     def make_llm(self, name: str | None = None) -> LLM:
         from offline_prompts.text.local import LocalLLM
 
-        settings: dict[str, Any] = {
-            key: getattr(self, key) for key in ("dtype", "max_new_tokens", "answer_start", "stop")
-        }
-        return LocalLLM(name or self.llm, **settings)
+        shared = ("chat_template", "max_new_tokens", "answer_start", "stop")
+        settings: dict[str, Any] = {key: getattr(self, key) for key in shared}
+        return LocalLLM(name or self.llm, dtype=self.dtype or fast_precision(), **settings)
+
+    def make_feature_encoder(self, projection: np.ndarray | None = None) -> CachedEncoder:
+        return CachedEncoder(*self.feature_model, projection, is_llm=self.feature_encoder is None)
 
     @property
     def feature_model(self) -> tuple[str, str]:
         """The name and dtype of the encoder behind learners' features."""
-        return (self.feature_encoder, "float32") if self.feature_encoder else (self.llm, self.dtype)
+        return (self.feature_encoder, "float32") if self.feature_encoder else (self.llm, self.dtype or fast_precision())
 
 
 RECIPES = {
@@ -84,15 +92,17 @@ RECIPES = {
     "paper": Recipe(
         ratings="ml-10m",
         positive_from=5.0,
+        half_stars_dislike=True,
         min_each=10,
         balance=True,
         stored_movies=0,
         llm="mistralai/Mistral-7B-Instruct-v0.2",
+        chat_template=False,
         max_new_tokens=30,
         answer_start="",
         stop=None,
-        plain_instruction=_PAPER_TASK + ", Movie description: ",
-        prompted_instruction=_PAPER_TASK + ", Keyword: {prompt} Movie description: ",
+        plain_instruction=_PAPER_TASK + "\nMovie description: ",
+        prompted_instruction=_PAPER_TASK + "\nKeyword: {prompt}\nMovie description: ",
         collaborative="neural",
         fine_tune=True,
         feature_encoder=None,

@@ -9,7 +9,6 @@ from offline_prompts.checks import whole_number
 from offline_prompts.movies.world import World
 from offline_prompts.storage import load_arrays, save_arrays
 from offline_prompts.text.cache import cache_folder, digest
-from offline_prompts.text.cached_encoder import CachedEncoder
 from offline_prompts.text.projection import principal_components
 
 WIDE_FILE = "embeddings.safetensors"
@@ -43,8 +42,8 @@ def with_sentence_dim(world: World, folder: Path, dim: int) -> World:
 def save_components(world: World, dim: int, path: Path) -> None:
     """Encodes every sentence of the world, and writes the first `dim` components."""
     sample = np.random.default_rng(world.recipe.seed).permutation(world.sentences)[:_SAMPLE]
-    projection = principal_components(CachedEncoder(*world.recipe.feature_model)(sample), dim)
-    embedding = CachedEncoder(*world.recipe.feature_model, projection)(world.sentences)
+    projection = principal_components(world.recipe.make_feature_encoder()(sample), dim)
+    embedding = world.recipe.make_feature_encoder(projection)(world.sentences)
     step = np.abs(embedding).max(0) / _STEPS
     steps = np.divide(embedding, step, out=np.zeros_like(embedding), where=step > 0).round().astype(np.int8)
     save_arrays(path, _FORMAT, {"steps": steps, "step": step, "projection": projection}, {})

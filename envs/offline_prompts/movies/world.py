@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -63,6 +63,13 @@ class World:
     def load(cls, folder: Path) -> Self:
         arrays, details = load_arrays(folder / WORLD_FILE, "world")
         sentences = pq.ParquetFile(folder / SENTENCE_FILE).read()["sentence"].to_pylist()
-        return cls(
-            **{**details, **arrays, "recipe": Recipe(**details["recipe"]), "sentences": np.array(sentences, object)}
-        )
+        recipe = _recipe(details["recipe"])
+        return cls(**{**details, **arrays, "recipe": recipe, "sentences": np.array(sentences, object)})
+
+
+def _recipe(stored: dict[str, Any]) -> Recipe:
+    """In version 1, bfloat16 stood for the default. It stays where the stored features were computed in it."""
+    is_version_1 = "chat_template" not in stored
+    if is_version_1 and stored["dtype"] == "bfloat16" and stored["feature_encoder"] is not None:
+        stored = stored | {"dtype": None}
+    return Recipe(**stored)

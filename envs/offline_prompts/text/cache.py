@@ -6,12 +6,14 @@ import os
 import sqlite3
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
 from platformdirs import user_cache_path
+
+from offline_prompts.text.thinking import shows_thoughts
 
 VERSION = 1
 
@@ -25,11 +27,28 @@ def digest(value: object) -> str:
 
 
 class SentenceCache:
-    """Maps instructions to sentences. Every write is a transaction, so a kill loses only the batch under way."""
+    """Maps instructions to sentences. Every write is a transaction, so a kill loses only the batch under way.
 
-    def __init__(self, settings: Mapping[str, object], folder: str | Path | None = None) -> None:
+    The file for some `settings` belongs to the first `revision` of the model that opens it. Others get their own.
+    """
+
+    def __init__(
+        self, settings: Mapping[str, object], folder: str | Path | None = None, revision: str | None = None
+    ) -> None:
         self.path = Path(folder or cache_folder()) / f"sentences-v{VERSION}-{digest(settings)}.sqlite"
         self.path.parent.mkdir(parents=True, exist_ok=True)
+        if revision is not None and self._owner(revision) != revision:
+            self.path = self.path.with_name(f"sentences-v{VERSION}-{digest([settings, revision])}.sqlite")
+
+    def _owner(self, otherwise: str) -> str:
+        if self.path.exists() and not os.access(self.path, os.W_OK):
+            with closing(self._connect()) as db, suppress(sqlite3.OperationalError):  # It may have no such table.
+                return db.execute("SELECT revision FROM model").fetchone()[0]
+            return otherwise
+        with closing(self._connect()) as db, db:
+            db.execute("CREATE TABLE IF NOT EXISTS model (revision TEXT NOT NULL)")
+            db.execute("INSERT INTO model SELECT ? WHERE NOT EXISTS (SELECT * FROM model)", (otherwise,))
+            return db.execute("SELECT revision FROM model").fetchone()[0]
 
     def turn(self) -> FileLock:
         """Held while generating, so that a second process waits and then finds the sentences here.
@@ -41,12 +60,14 @@ class SentenceCache:
     def get(self, instructions: Iterable[str]) -> dict[str, str]:
         with closing(self._connect()) as db:
             query = "SELECT sentence FROM sentences WHERE key = ?"
-            return {text: row[0] for text in instructions for row in db.execute(query, (digest(text),))}
+            found = {text: row[0] for text in instructions for row in db.execute(query, (digest(text),))}
+        # Release 0.1.0 stored a reasoning model's thoughts.
+        return {text: sentence for text, sentence in found.items() if not shows_thoughts(sentence)}
 
     def put(self, sentences: Mapping[str, str]) -> None:
         with closing(self._connect()) as db, db:
             rows = ((digest(text), sentence) for text, sentence in sentences.items())
-            db.executemany("INSERT OR IGNORE INTO sentences VALUES (?, ?)", rows)
+            db.executemany("INSERT OR REPLACE INTO sentences VALUES (?, ?)", rows)
 
     def _connect(self) -> sqlite3.Connection:
         db = sqlite3.connect(self.path, timeout=600)

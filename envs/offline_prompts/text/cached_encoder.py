@@ -40,7 +40,7 @@ class Pin(NamedTuple):
 class CachedEncoder:
     """Encodes with the model `name`, from the hub or a folder, and then applies any `projection`.
 
-    If `declared`, that is a `SentenceEncoder`. Else it is a `TextEncoder` in `dtype`, which worlds are built with.
+    If `declared`, that is a `SentenceEncoder`. Else it is a `TextEncoder`, as worlds are built with.
     The model loads at the first text that is not remembered. Threads take turns. A copy or a pickle carries neither
     the model nor the memory.
     """
@@ -52,12 +52,14 @@ class CachedEncoder:
         projection: np.ndarray | None = None,
         declared: bool = False,
         pin: Pin | None = None,
+        is_llm: bool = False,
     ) -> None:
         self.name = str(Path(name).resolve()) if Path(name).is_dir() else name
         self.dtype = dtype
         self.projection = projection
         self.declared = declared
         self.pin = pin
+        self.is_llm = is_llm
         self._lock = threading.Lock()
         _ENCODERS.add(self)
         self._memory: LRUCache[tuple[str, str], np.ndarray] = LRUCache(
@@ -65,7 +67,7 @@ class CachedEncoder:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.name, self.dtype, self.projection, self.declared, self.pin)
+        return type(self), (self.name, self.dtype, self.projection, self.declared, self.pin, self.is_llm)
 
     def pin_down(self) -> None:
         """From now on, a copy takes this revision, and refuses a model that encodes otherwise."""
@@ -123,7 +125,7 @@ class CachedEncoder:
     def _mean_of_states(self) -> "TextEncoder":
         from offline_prompts.text.encoder import TextEncoder  # Slow to import.
 
-        return TextEncoder(self.name, self.dtype)
+        return TextEncoder(self.name, self.dtype, self.is_llm)
 
 
 def _unlock_all() -> None:

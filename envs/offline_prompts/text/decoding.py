@@ -36,8 +36,7 @@ class _History:
         pairs = torch.cat([key, value])
         if layer not in self.shared:
             self.shared[layer] = pairs
-            attention = torch.nn.functional.scaled_dot_product_attention
-            return attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True).transpose(1, 2)
+            return _causal(query, key, value, scale)
         rows, new, used = self.visible.shape
         heads, dim = key.shape[1], key.shape[3]
         if layer not in self.own:
@@ -54,9 +53,23 @@ class _History:
         return mixed.reshape(rows, -1, new, dim).transpose(1, 2).flatten(0, 1)[self.owner][None]
 
 
+def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    attention = torch.nn.functional.scaled_dot_product_attention
+    return attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True).transpose(1, 2)
+
+
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, scaling: float, history: _History, **_: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: None,
+    scaling: float,
+    history: _History | None = None,
+    **_: Any,
 ) -> tuple[Tensor, None]:
+    if history is None:  # An encoder's batch. Its padding is on the right, where no real token looks.
+        return _causal(query, key, value, scaling), None
     return history.attend(module.layer_idx, query, key, value, scaling), None
 
 

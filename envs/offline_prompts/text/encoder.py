@@ -7,20 +7,24 @@ from typing import Any, Self
 import numpy as np
 import torch
 import transformers
-from accelerate import PartialState
 from torch import Tensor
 
 from offline_prompts.text.sentence_encoder import local_first
+from offline_prompts.text.weights import frozen_llm, own_device
 
 _BATCH_TOKENS = 2048
 
 
 @dataclass
 class TextEncoder:
-    """The mean of the last hidden states of any encoder or LLM, from the model hub or a folder."""
+    """The mean of the last hidden states of any encoder or LLM, from the model hub or a folder.
+
+    If it `is_llm`, it has the same weights in memory as a `LocalLLM` of that name.
+    """
 
     name: str
     dtype: str = "float32"
+    is_llm: bool = False
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -34,9 +38,12 @@ class TextEncoder:
 
     @cached_property
     def model(self) -> Any:
+        if self.is_llm:
+            self._llm = frozen_llm(self.name, self.dtype, own_device())  # It is shared only while it is held.
+            return self._llm.get_encoder() if self._llm.config.is_encoder_decoder else self._llm.base_model
         model = local_first(transformers.AutoModel.from_pretrained, self.name, dtype=self.dtype)
         model = model.get_encoder() if model.config.is_encoder_decoder else model
-        return model.to(PartialState().device if torch.cuda.is_available() else "cpu").eval()
+        return model.to(own_device()).eval()
 
     def pooled(self, texts: list[str]) -> Tensor:
         """(n, hidden) for one batch, with gradients if they are on."""

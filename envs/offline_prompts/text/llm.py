@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol, Self
 
@@ -49,7 +50,7 @@ class CachedLLM(ABC):
             raise ValueError("instructions must be a list of strings, not one string")
         sampling = [self.temperature, self.seed] if self.temperature else None
         settings = {"model": self._identity(), "tokens": self.max_new_tokens, "stop": self.stop, "sampling": sampling}
-        cache = SentenceCache(settings, self.cache)
+        cache = SentenceCache(settings, self.cache, self._revision)
         known = cache.get(set(instructions))
         missing = sorted(set(instructions) - known.keys())  # Sorting puts shared prefixes in the same batch.
         for start in range(0, len(missing), self.batch_size):
@@ -64,8 +65,22 @@ class CachedLLM(ABC):
                     cache.put(fresh)
             known |= fresh
         if empty := [text for text in missing if text not in known]:
-            raise GenerationError(f"the LLM's reply was empty for {len(empty)} instruction(s), first {empty[0]!r}")
+            message = f"the LLM's reply was empty for {len(empty)} instruction(s), first {empty[0]!r}"
+            raise GenerationError(f"{message}: {why}" if (why := self._why_empty.get(empty[0])) else message)
         return [known[text] for text in instructions]
+
+    @cached_property
+    def _why_empty(self) -> dict[str, str]:
+        """By instruction, for a back end that knows."""
+        return {}
+
+    @cached_property
+    def _revision(self) -> str | None:
+        """Which model is behind the name just now, for a back end that can tell."""
+        return None
+
+    def _sentence(self, answer: str) -> str:
+        return answer[: self._stop_at(answer)].strip()
 
     def _stop_at(self, answer: str) -> int | None:
         blank = len(answer) - len(answer.lstrip())

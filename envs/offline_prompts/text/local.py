@@ -3,36 +3,38 @@
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from accelerate import PartialState
 from torch import Tensor
 
 from offline_prompts.text import decoding
 from offline_prompts.text.llm import CachedLLM
+from offline_prompts.text.thinking import answer_in, without_room_to_think
+from offline_prompts.text.weights import commit_of, files_of, frozen_llm, own_device
 
 
 @dataclass
 class LocalLLM(CachedLLM):
     """A causal or encoder-decoder model from the model hub or a folder, loaded at the first cache miss.
 
-    `answer_start` is put in the model's mouth and begins every sentence. `device` defaults to this process's GPU,
-    if any. `dtype` defaults to bfloat16 on a GPU and float32 otherwise. See `CachedLLM` for the other settings.
+    `answer_start` is put in the model's mouth and begins every sentence. Without `chat_template`, the model continues
+    the bare instruction. `device` defaults to this process's GPU, if any. `dtype` defaults to bfloat16 on a GPU and
+    float32 otherwise. See `CachedLLM` for the other settings.
     """
 
     name: str
     _: KW_ONLY
     answer_start: str = ""
+    chat_template: bool = True
     dtype: str | None = None
     device: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.name = str(self.name)
-        self.device = self.device or (str(PartialState().device) if torch.cuda.is_available() else "cpu")
+        self.device = self.device or own_device()
         self.dtype = self.dtype or ("bfloat16" if self.device.startswith("cuda") else "float32")
 
     @cached_property
@@ -43,31 +45,30 @@ class LocalLLM(CachedLLM):
 
     @cached_property
     def model(self) -> Any:
-        config = transformers.AutoConfig.from_pretrained(self.name)
-        kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-        attention: Any = {"attn_implementation": decoding.ATTENTION} if decoding.supports(config) else {}
-        model = kind.from_pretrained(self.name, dtype=self.dtype, device_map=self.device, **attention).eval()
-        # The model's own sampling defaults, such as a repetition penalty, would change what "greedy" means.
-        special = ("bos_token_id", "eos_token_id", "decoder_start_token_id")
-        ids = {name: getattr(model.generation_config, name) for name in special}
-        model.generation_config = transformers.GenerationConfig(pad_token_id=self.tokenizer.pad_token_id, **ids)
-        return model
+        return frozen_llm(self.name, str(self.dtype), str(self.device))
 
     def tokenize(self, instructions: list[str]) -> list[list[int]]:
         """The model's input for each instruction, in its chat template if it has one."""
         start = "" if self.model.config.is_encoder_decoder else self.answer_start
-        if not self.tokenizer.chat_template:
+        if not (self.chat_template and self.tokenizer.chat_template):
             return self.tokenizer([f"{text} {start}" if start else text for text in instructions]).input_ids
         chats = [[{"role": "user", "content": text}] for text in instructions]
-        texts = self.tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
-        return self.tokenizer([text + start for text in texts], add_special_tokens=False).input_ids
+        texts = self.tokenizer.apply_chat_template(
+            chats, tokenize=False, add_generation_prompt=True, enable_thinking=False
+        )
+        texts = [without_room_to_think(text) + start for text in texts]
+        return self.tokenizer(texts, add_special_tokens=False).input_ids
 
     def _identity(self) -> object:
-        folder = Path(self.name)
-        files = sorted((f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in folder.glob("*") if f.is_file())
-        return [files or self.name, self.dtype, self.answer_start]
+        return [files_of(self.name) or self.name, self.dtype, self.answer_start, *["raw"] * (not self.chat_template)]
+
+    @cached_property
+    def _revision(self) -> str | None:
+        return commit_of(self.name)
 
     def _complete(self, instructions: list[str]) -> Iterator[tuple[str, str]]:
+        if instructions:
+            self.model  # noqa: B018 (no smaller batch would help a model that does not fit)
         while instructions:
             batch = instructions[: self._rows_that_fit]
             try:
@@ -78,7 +79,10 @@ class LocalLLM(CachedLLM):
                 self._rows_that_fit = len(batch) // 2
                 continue
             for instruction, answer in zip(batch, answers, strict=True):
-                yield instruction, self._joined(answer[: self._stop_at(answer)])
+                if answer.strip() and not (answer := answer_in(answer)).strip():
+                    self._why_empty[instruction] = "it spent `max_new_tokens=` on thinking"
+                else:
+                    yield instruction, self._joined(answer[: self._stop_at(answer)])
             instructions = instructions[len(batch) :]
 
     @cached_property
@@ -115,7 +119,11 @@ class LocalLLM(CachedLLM):
             return torch.tensor(self.finished(tokens[:, given.shape[1] :].tolist()), device=self.device)
 
         tokens = self.model.generate(
-            **batch, max_new_tokens=self.max_new_tokens, logits_processor=[force], stopping_criteria=[ended]
+            **batch,
+            max_new_tokens=self.max_new_tokens,
+            pad_token_id=self.tokenizer.pad_token_id,
+            logits_processor=[force],
+            stopping_criteria=[ended],
         )
         return tokens[:, given.shape[1] :].tolist()
 
@@ -135,4 +143,7 @@ class LocalLLM(CachedLLM):
         ends = self.model.generation_config.eos_token_id
         ends = ends if isinstance(ends, list) else [ends]
         texts = self.tokenizer.batch_decode(answers, skip_special_tokens=True) if self.stop else [""] * len(answers)
-        return [row[-1] in ends or self._stop_at(text) is not None for row, text in zip(answers, texts, strict=True)]
+        return [
+            row[-1] in ends or self._stop_at(answer_in(text)) is not None
+            for row, text in zip(answers, texts, strict=True)
+        ]
