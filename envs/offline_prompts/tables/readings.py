@@ -71,8 +71,9 @@ def kind_of(column: pd.Series) -> str:
         return "category"
     if is_personal_number(str(column.name)) and not set(texts) <= {"0", "1", "true", "false"}:
         return "category"
-    codes = any(text.isdigit() and (len(text) > _EXACT_DIGITS or not cells.looks_numeric(text)) for text in texts)
-    if np.mean([cells.looks_numeric(text) for text in texts]) > 0.5 and not codes and not _yes_no_maybe(texts):
+    is_numeric = {text: cells.looks_numeric(text) for text in set(texts)}
+    codes = any(text.isdigit() and (len(text) > _EXACT_DIGITS or not is_numeric[text]) for text in is_numeric)
+    if np.mean([is_numeric[text] for text in texts]) > 0.5 and not codes and not _yes_no_maybe(texts):
         return "number"
     if np.mean([bool(cells.DATE.fullmatch(text)) for text in texts]) > 0.5:
         return "date"
