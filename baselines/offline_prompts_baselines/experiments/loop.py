@@ -12,7 +12,7 @@ from offline_prompts.bandit import sample_actions
 from offline_prompts_baselines.experiments.experiment import Experiment, Labelled, Options, with_margin
 from offline_prompts_baselines.experiments.sweep import Job
 from offline_prompts_baselines.experiments.weeks.ours import SimulatedServer, prompt_names
-from offline_prompts_baselines.experiments.weeks.rivals import RIVALS, Rival, Seen
+from offline_prompts_baselines.experiments.weeks.rivals import RIVALS, USUAL, Rival, Seen
 from offline_prompts_baselines.experiments.weeks.traffic import DAYS_A_WEEK, Product, Week, weeks_of_table
 from offline_prompts_learners import product
 from offline_prompts_learners.product.server.deciding import Plan
@@ -110,20 +110,31 @@ def _jobs(options: Options) -> Labelled:
 
 
 def _summarise(runs: pd.DataFrame, figure: Path) -> pd.DataFrame:
-    """Regret as a share of that of uniform prompts, with each rival at its best setting on these very seeds."""
+    """Regret as a share of that of uniform prompts, with each rival at its best setting on these very seeds.
+
+    No team knows that setting beforehand, so ours is also held against the rivals' usual ones.
+    """
     rows: dict[Any, dict[str, str]] = {}
     for name, cell in runs.groupby("traffic", sort=False):
-        regret = {}
-        for method, own in cell.groupby("method", sort=False):
-            settings = np.array(own["regrets"].tolist()) / own["uniform"].mean()
-            regret[str(method)] = settings[:, settings.mean(0).argmin()]
+        by_setting = {
+            str(method): np.array(own["regrets"].tolist()) / own["uniform"].mean()
+            for method, own in cell.groupby("method", sort=False)
+        }
+        regret = {method: values[:, values.mean(0).argmin()] for method, values in by_setting.items()}
         rows[name] = {method: f"{values.mean():.3f}" for method, values in regret.items()}
-        if {OURS, "A/B test", "Thompson"} <= regret.keys():
-            best = min(regret["A/B test"], regret["Thompson"], key=np.mean)
-            ratio = regret[OURS].mean() / best.mean()
-            by_delta_method = ratio + (regret[OURS] - ratio * best) / best.mean()
-            rows[name]["over the better of A/B and Thompson"] = with_margin(by_delta_method)
+        if {OURS, *USUAL} <= regret.keys():
+            at_best = [regret[method] for method in USUAL]
+            as_usual = [by_setting[method][:, place] for method, place in USUAL.items()]
+            rows[name]["over the better of A/B and Thompson"] = _over_the_better(regret[OURS], at_best)
+            rows[name]["the same, at their usual settings"] = _over_the_better(regret[OURS], as_usual)
     return pd.DataFrame(rows).T.rename_axis("traffic")
+
+
+def _over_the_better(ours: np.ndarray, rivals: list[np.ndarray]) -> str:
+    """The ratio of the means over seeds, with its margin by the delta method."""
+    best = min(rivals, key=np.mean)
+    ratio = ours.mean() / best.mean()
+    return with_margin(ratio + (ours - ratio * best) / best.mean())
 
 
 EXPERIMENTS = {"loop": Experiment(_jobs, _summarise)}

@@ -70,8 +70,9 @@ def _rates(name: str, server: Server, bodies: list[Any], count: int) -> Rows:
     choices, empty = np.median(rates, axis=0)
     yield f"{name}: choices a second", f"{choices:,.0f}"
     yield f"{name}: an empty endpoint's", f"{empty:,.0f}, so {np.median(rates[:, 0] / rates[:, 1]):.2f} of it"
-    times = 1000 * np.array(load(server.port, "/choose", turns[0], count, _CONNECTIONS, choices / 2).latencies)
-    yield f"{name}: at half that load", f"median {np.median(times):.1f} ms, p99 {np.quantile(times, 0.99):.1f} ms"
+    for path, label in (("/choose", "at half that load"), ("/empty", "the empty endpoint at that load")):
+        times = 1000 * np.array(load(server.port, path, turns[0], count, _CONNECTIONS, choices / 2).latencies)
+        yield f"{name}: {label}", f"median {np.median(times):.1f} ms, p99 {np.quantile(times, 0.99):.1f} ms"
 
 
 def _memory(server: Server, bodies: list[Any], count: int) -> Rows:

@@ -86,3 +86,5 @@ RIVALS: dict[str, list[Rival]] = {
         for rate in (0.01, 0.05)
     ],
 }
+# The places of two of those: a test of two weeks, and Thompson sampling from the posterior as it is.
+USUAL = {"A/B test": 1, "Thompson": 5}

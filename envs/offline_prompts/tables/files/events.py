@@ -55,9 +55,20 @@ def _taken_kind(place: str, value: Any) -> str:
     if not is_record(value):
         raise ValueError(f"{place} is not a record that serve wrote")
     version, kind = value.pop(KEY), str(value.pop("type"))
+    if not isinstance(version, int | float):
+        raise ValueError(f"{place} is not as serve wrote it: {KEY} is {version!r}, and not a number")
     if version != VERSIONS["log folder"]:
         raise ValueError(f"{place} has log folder format version {version!r}: upgrade offline-prompts to open it")
-    is_whole = kind in _REQUIRED and _REQUIRED[kind] <= value.keys()
-    if not is_whole or not isinstance(value.get("attributes") or value.get("metrics") or {}, dict):
-        raise ValueError(f"{place} is not a whole decision, feedback or policy")
+    if fault := _fault_in(kind, value):
+        raise ValueError(f"{place} is not a whole decision, feedback or policy: {fault}")
     return kind
+
+
+def _fault_in(kind: str, fields: dict[str, Any]) -> str | None:
+    if kind not in _REQUIRED:
+        return f"its type is {kind[:40]!r}"
+    if not _REQUIRED[kind] <= fields.keys():
+        return f"it has no {', '.join(sorted(_REQUIRED[kind] - fields.keys()))}"
+    if not isinstance(fields.get("attributes") or fields.get("metrics") or {}, dict):
+        return "its attributes or metrics are not an object"
+    return None
