@@ -26,6 +26,7 @@ _HOMES = {
     "offline.simple": ["ABWinner", "ConservativeTowers", "LikeliestPrompt"],
     "offline.regressions": ["GradientBoosting", "RidgeOnMeanSentence", "RidgePerPrompt"],
     "offline.vw": ["OfflineVowpalWabbit"],
+    "logging_policies": ["regression_logging", "online_logging"],
     "search": ["spsa", "grid_search", "response_surface", "online_objective", "logs_objective"],
 }
 __all__ = [name for names in _HOMES.values() for name in names]

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -26,6 +27,8 @@ TIMINGS = {
     "encoding": encoding.against_sentence_transformers,
     "llm": generation.against_generate,
 }
+_ESTIMATORS_ARGUMENTS = 3
+_USUAL_EXPERIMENT = {"learner": "default", "agent": "online", "estimator": "estimates"}
 
 
 def bench(
@@ -33,23 +36,32 @@ def bench(
 ) -> Iterator[tuple[str, pd.DataFrame]]:
     """Yields each experiment's table, and leaves it in `out` with its figure. By default, the paper's experiments.
 
-    A name like `module:Class` adds that agent to the online experiments, or that learner to the others.
+    A name like `module:Class` adds that agent to the online experiments, that estimator to "estimates", or that
+    learner to the others. One that no experiment would run is an error.
     """
     plugins = {name: find(name) for name in names if ":" in name}
-    agents = {name for name, kind in plugins.items() if hasattr(kind, "act")}
-    implied = ["online"] * bool(agents) + ["default"] * bool(plugins.keys() - agents)
+    roles = {name: _role(name, plugin) for name, plugin in plugins.items()}
+    implied = list(dict.fromkeys(_USUAL_EXPERIMENT[role] for role in roles.values()))
     chosen = [name for name in names if name not in plugins] or implied or list(paper.EXPERIMENTS)
     for name in chosen:
         one_of("experiment", name, *EXPERIMENTS, *TIMINGS)
+    # Results are kept under a hash of the plug-in's file, so that an edit runs it again.
+    hashes = {name: digest(Path(inspect.getfile(plugin)).read_text("utf-8")) for name, plugin in plugins.items()}
+    planned = {}
+    for name in chosen:
+        if name in EXPERIMENTS:
+            extra = {one: hashes[one] for one in plugins if roles[one] == _role_taken_by(name)}
+            planned[name] = EXPERIMENTS[name].jobs(dataclasses.replace(options, extra=extra))
+    for name, role in roles.items():
+        if not any(
+            name in (job.get("method"), *job.get("estimators", ())) for jobs in planned.values() for _, job in jobs
+        ):
+            raise ValueError(f"{', '.join(chosen)} would not run the {role} {name}: try {_USUAL_EXPERIMENT[role]}")
     for name in chosen:
         if name in TIMINGS:
             table = pd.DataFrame(TIMINGS[name](options.quick), columns=["work", "result"]).set_index("work")
         else:
-            # Results are kept under a hash of the plug-in's file, so that an edit runs it again.
-            fitting = [one for one in plugins if (one in agents) == (name in online.EXPERIMENTS)]
-            extra = {one: digest(Path(inspect.getfile(plugins[one])).read_text("utf-8")) for one in fitting}
-            labelled = EXPERIMENTS[name].jobs(dataclasses.replace(options, extra=extra))
-            labels, jobs = zip(*_only(labelled, options.only), strict=True)
+            labels, jobs = zip(*_only(planned[name], options.only), strict=True)
             results = sweep(run_job, list(jobs), out / "runs.jsonl", workers, ray, options.any_code)
             runs = pd.DataFrame(
                 [a | {"seed": job["seed"]} | b for a, job, b in zip(labels, jobs, results, strict=True)]
@@ -58,6 +70,24 @@ def bench(
         with replacing(out / f"{name}.md") as new:
             new.write_text(table.to_markdown(disable_numparse=True) + "\n", "utf-8")
         yield name, table
+
+
+def _role(name: str, plugin: Any) -> str:
+    if hasattr(plugin, "act"):
+        return "agent"
+    if hasattr(plugin, "fit"):
+        return "learner"
+    if inspect.isfunction(plugin):
+        # A function may also make a learner, from no argument or from the logs.
+        required = [one for one in inspect.signature(plugin).parameters.values() if one.default is one.empty]
+        return "estimator" if len(required) == _ESTIMATORS_ARGUMENTS else "learner"
+    raise ValueError(
+        f"{name} is no learner (with fit), agent (with act) or estimator (a function of policy, data, models)"
+    )
+
+
+def _role_taken_by(experiment: str) -> str:
+    return "agent" if experiment in online.EXPERIMENTS else "estimator" if experiment == "estimates" else "learner"
 
 
 def _only(jobs: Labelled, methods: Sequence[str]) -> Labelled:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium
 
+from offline_prompts.adapting import TextPolicy, as_policy
 from offline_prompts.bandit import Bandit, Contexts, Generator, Policy, Prompts, Sentences
 from offline_prompts.env import PromptEnv, PromptVectorEnv
 from offline_prompts.logs import LoggedDataset, Unrated
@@ -27,7 +28,9 @@ __all__ = [
     "Prompts",
     "RemoteLLM",
     "Sentences",
+    "TextPolicy",
     "Unrated",
+    "as_policy",
     "collect",
     "evaluate",
 ]

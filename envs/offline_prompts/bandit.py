@@ -1,12 +1,15 @@
 """The interface: a contextual bandit with an auxiliary output, made of four swappable parts that work on batches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 CHUNK = 2**20  # Entries of a rows-by-prompts array held at once.
+FREE_TEXT = -1  # The action that a simulator is given for a prompt that is no candidate.
+
+Info = dict[str, np.ndarray]  # What is known of some contexts beside their features, with an entry for each.
 
 
 class Contexts(NamedTuple):
@@ -42,6 +45,7 @@ class Generator(Protocol):
     """The frozen LLM: one sentence per (query features, prompt index) row, and nothing about reward.
 
     A generator whose calls cost nothing says so with `free = True`, and learners then need no budget for it.
+    One that takes free text has `from_text(query, texts)`, which gives `Sentences`, and `embed(texts)`.
     """
 
     def __call__(self, query: np.ndarray, action: np.ndarray, rng: np.random.Generator, /) -> Sentences: ...
@@ -62,6 +66,7 @@ class Bandit:
 
     Rewards are those means plus normal noise, or with `binary` a click at that rate. `values(contexts)`, where known,
     is the (n, n_prompts) expected reward of every prompt. `sentence_dim` saves a call to the generator.
+    `contexts` may also have `info(contexts)`, and `pick(options, n, rng)` for the options of `reset`.
     """
 
     contexts: ContextSource
@@ -90,7 +95,34 @@ class Bandit:
         self, contexts: Contexts, action: np.ndarray, rng: np.random.Generator
     ) -> tuple[Sentences, np.ndarray, np.ndarray]:
         """The sentences, their mean rewards and the observed rewards."""
-        sentences = self.generator(contexts.query, action, rng)
+        return self._rewarded(contexts, action, self.generator(contexts.query, action, rng), rng)
+
+    def respond_to_text(
+        self, contexts: Contexts, texts: Sequence[str], rng: np.random.Generator
+    ) -> tuple[Sentences, np.ndarray, np.ndarray]:
+        """As `respond`, for prompts that need not be candidates."""
+        if not hasattr(self.generator, "from_text"):
+            raise ValueError(f"an action must be one of the {self.n_prompts} prompts: this env takes no free text")
+        if len(texts) != len(contexts.user) or not all(isinstance(text, str) and text.strip() for text in texts):
+            raise ValueError(f"actions in free text must be {len(contexts.user)} string(s), none of them blank")
+        sentences = self.generator.from_text(contexts.query, texts)
+        return self._rewarded(contexts, np.full(len(texts), FREE_TEXT), sentences, rng)
+
+    def info(self, contexts: Contexts) -> Info:
+        if hasattr(self.contexts, "info"):
+            return self.contexts.info(contexts)
+        labels = {name: getattr(contexts, name) for name in ("user_id", "item_id", "query_text")}
+        return {name: np.asarray(values) for name, values in labels.items() if values is not None}
+
+    def pick(self, options: Mapping[str, Any], n: int, rng: np.random.Generator) -> Contexts:
+        """`n` contexts that agree with the `options`, and are otherwise random."""
+        if not hasattr(self.contexts, "pick"):
+            raise ValueError(f"this env's reset takes no options, such as {next(iter(options))!r}")
+        return self.contexts.pick(options, n, rng)
+
+    def _rewarded(
+        self, contexts: Contexts, action: np.ndarray, sentences: Sentences, rng: np.random.Generator
+    ) -> tuple[Sentences, np.ndarray, np.ndarray]:
         mean = self.simulator(contexts, action, sentences)
         if self.binary:
             return sentences, mean, (rng.random(len(action)) < mean).astype(float)
@@ -103,11 +135,11 @@ def chunks(rows: int, width: int) -> Iterator[slice]:
     return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
 
 
-def checked_probs(policy: Policy | None, obs: np.ndarray, n_prompts: int) -> np.ndarray:
+def checked_probs(policy: Policy | None, obs: np.ndarray, n_prompts: int, **more: Any) -> np.ndarray:
     """The policy's probabilities, verified. None is the uniform policy."""
     if policy is None:
         return np.full((len(obs), n_prompts), 1 / n_prompts)
-    probs, name = np.asarray(policy.probs(obs)), type(policy).__name__
+    probs, name = np.asarray(policy.probs(obs, **more)), type(policy).__name__
     if probs.shape != (len(obs), n_prompts):
         raise ValueError(f"{name}.probs gave shape {probs.shape}, not {(len(obs), n_prompts)}")
     bad = ~((abs(probs.sum(1) - 1) < 1e-3) & (probs.min(1) >= 0))

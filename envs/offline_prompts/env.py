@@ -1,6 +1,7 @@
 """Gymnasium's two views of a `Bandit`. An episode is one step."""
 
 import operator
+from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
@@ -32,6 +33,25 @@ class _View:
         self._shown: Contexts | None = None
         self._outcome: tuple[np.ndarray, Sentences, np.ndarray] | None = None
 
+    def _respond(
+        self, contexts: Contexts, actions: np.ndarray, rng: np.random.Generator
+    ) -> tuple[Sentences, np.ndarray]:
+        """To indices, or to texts as objects. It gives the sentences and the rewards."""
+        if actions.dtype == object:
+            places = [self._places.get(text) for text in actions]
+            # A numeral is far more often an index that was never converted than a prompt.
+            if numerals := [text for text in actions if text.strip().isdigit() and text not in self._places]:
+                raise ValueError(f"action {numerals[0]!r} is a numeral: give an index as an integer")
+            actions = actions if None in places else np.array(places)
+        respond: Any = self.bandit.respond_to_text if actions.dtype == object else self.bandit.respond
+        sentences, _, reward = respond(contexts, actions, rng)
+        self._shown, self._outcome = contexts, (actions, sentences, reward)
+        return sentences, reward
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {text: place for place, text in enumerate(self.prompts.text or ())}
+
     def _describe(self) -> list[str]:
         if self._shown is None:
             raise gym.error.ResetNeeded("call reset before render")
@@ -42,7 +62,11 @@ class _View:
             text = f"user: {user}\nquery: {query}\n"
             if self._outcome:
                 action, sentences, reward = self._outcome
-                prompt = action[row] if self.prompts.text is None else self.prompts.text[action[row]]
+                prompt = (
+                    action[row]
+                    if self.prompts.text is None or action.dtype == object
+                    else self.prompts.text[action[row]]
+                )
                 sentence = sentences.embedding[row].round(2) if sentences.text is None else sentences.text[row]
                 text += f"prompt: {prompt}\nsentence: {sentence}\nreward: {reward[row]:.3f}\n"
             texts.append(text)
@@ -50,10 +74,11 @@ class _View:
 
 
 class PromptEnv(_View, gym.Env):
-    """`reset` shows a user and a query; `step` takes a prompt's index and pays the reward for its sentence.
+    """`reset` shows a user and a query; `step` takes a prompt's index or text, and pays the reward for its sentence.
 
     The observation is the user's features, then the query's. `info` holds `sentence` and `sentence_embedding`,
-    which are empty and zero after `reset`. `step` ends the episode and repeats the observation.
+    which are empty and zero after `reset`, and the context's ids and texts.
+    `step` ends the episode and repeats the observation.
     """
 
     metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012
@@ -63,75 +88,111 @@ class PromptEnv(_View, gym.Env):
         self.observation_space, self.action_space = self._box, gym.spaces.Discrete(self.n_prompts)
         # `gymnasium.make` replaces this spec. It lets an env built by hand be made again, as `check_env` does.
         self.spec = EnvSpec("OfflinePrompts/Custom-v0", "offline_prompts:PromptEnv", kwargs={"bandit": bandit})
-        self._row = _BLOCK
+        self._row = 0
+        self._obs = np.empty(0)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
         self._row += 1
-        if seed is not None or self._row >= _BLOCK:
-            self._block, self._row = self.contexts(_BLOCK, self.np_random), 0
-            self._obs = self._block.obs
+        if options:
+            self._hold(self.bandit.pick(options, 1, self.np_random))
+        elif seed is not None or self._row >= len(self._obs):
+            self._hold(self.contexts(_BLOCK, self.np_random))
         self._shown, self._outcome = self._block.take(slice(self._row, self._row + 1)), None
         blank = np.zeros(self.sentence_dim, np.float32)
-        return self._obs[self._row].copy(), {"sentence": "", "sentence_embedding": blank}
+        return self._obs[self._row].copy(), {"sentence": "", "sentence_embedding": blank, **self._infos[self._row]}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
         if self._shown is None or self._outcome is not None:
             raise gym.error.ResetNeeded("an episode is one step: call reset before each step")
+        actions = np.array([str(action)], object) if isinstance(action, str) else np.array([self._index(action)])
+        sentences, reward = self._respond(self._shown, actions, self.np_random)
+        text = "" if sentences.text is None else str(sentences.text[0])
+        info = {"sentence": text, "sentence_embedding": sentences.embedding[0].astype(np.float32)}
+        return self._obs[self._row].copy(), float(reward[0]), True, False, info | self._infos[self._row]
+
+    def _hold(self, block: Contexts) -> None:
+        """The contexts to show next."""
+        self._block = block
+        self._row = 0
+        self._obs = block.obs
+        columns = {name: values.tolist() for name, values in self.bandit.info(block).items()}
+        self._infos = [{name: values[row] for name, values in columns.items()} for row in range(len(self._obs))]
+
+    def _index(self, action: Any) -> int:
         try:
             index = operator.index(action)
         except TypeError:
             index = -1
         if not 0 <= index < self.n_prompts:
             raise ValueError(f"action must be an integer from 0 to {self.n_prompts - 1}, not {action!r}")
-        actions = np.array([index])
-        sentences, _, reward = self.bandit.respond(self._shown, actions, self.np_random)
-        self._outcome = actions, sentences, reward
-        text = "" if sentences.text is None else str(sentences.text[0])
-        info = {"sentence": text, "sentence_embedding": sentences.embedding[0].astype(np.float32)}
-        return self._obs[self._row].copy(), float(reward[0]), True, False, info
+        return index
 
     def render(self) -> Any:
         return self._describe()[0] if self.render_mode else None
 
 
 class PromptVectorEnv(_View, VectorEnv):
-    """`num_envs` episodes a step, from one batched generation. Each step also returns the next observations.
+    """`num_envs` episodes a step, from one batched generation. By default, each also returns the next observations.
 
     The sentences are in `info`, and in `info["final_info"]` where Gymnasium's same-step convention puts them.
+    With another `autoreset_mode`, `step` repeats the observations, and `reset` shows the next.
     """
 
     metadata = {**PromptEnv.metadata, "autoreset_mode": AutoresetMode.SAME_STEP}  # noqa: RUF012
 
-    def __init__(self, bandit: Bandit, num_envs: int = 1, render_mode: str | None = None) -> None:
+    def __init__(
+        self,
+        bandit: Bandit,
+        num_envs: int = 1,
+        render_mode: str | None = None,
+        autoreset_mode: AutoresetMode | str = AutoresetMode.SAME_STEP,
+    ) -> None:
         super().__init__(bandit, render_mode)
         self.num_envs = num_envs
+        self.autoreset_mode = AutoresetMode(autoreset_mode)
+        self.metadata = {**self.metadata, "autoreset_mode": self.autoreset_mode}
         self.single_observation_space, self.single_action_space = self._box, gym.spaces.Discrete(self.n_prompts)
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
-        self._shown = self._waiting = self.contexts(self.num_envs, self.np_random)
+        # Episodes end together, so Gymnasium's mask of those to reset says nothing.
+        asked = {name: value for name, value in (options or {}).items() if name != "reset_mask"}
+        n, rng = self.num_envs, self.np_random
+        self._shown = self._waiting = self.bandit.pick(asked, n, rng) if asked else self.contexts(n, rng)
         self._outcome = None
-        return self._waiting.obs, self._info(Sentences(np.zeros((self.num_envs, self.sentence_dim))))
+        return self._waiting.obs, self._info(self._waiting, Sentences(np.zeros((n, self.sentence_dim))))
 
     def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict]:
-        if self._shown is None:
+        ended, going = np.ones(self.num_envs, bool), np.zeros(self.num_envs, bool)
+        if self._shown is None or (self._outcome and self.autoreset_mode is AutoresetMode.DISABLED):
             raise gym.error.ResetNeeded("call reset before step")
-        actions = np.array(actions)
-        if actions.dtype.kind not in "iu" or not self.action_space.contains(actions.astype(np.int64)):
-            raise ValueError(f"actions must be {self.num_envs} integers from 0 to {self.n_prompts - 1}")
-        sentences, _, reward = self.bandit.respond(self._waiting, actions, self.np_random)
-        self._shown, self._outcome = self._waiting, (actions, sentences, reward.copy())
-        self._waiting = self.contexts(self.num_envs, self.np_random)
-        info = self._info(sentences, final_obs=self._shown.obs, final_info=self._info(sentences))
-        return self._waiting.obs, reward, np.ones(self.num_envs, bool), np.zeros(self.num_envs, bool), info
+        if self._outcome and self.autoreset_mode is AutoresetMode.NEXT_STEP:
+            obs, info = self.reset()
+            return obs, np.zeros(self.num_envs), going, going.copy(), info
+        shown = self._waiting
+        sentences, reward = self._respond(shown, self._checked(actions), self.np_random)
+        info = self._info(shown, sentences)
+        if self.autoreset_mode is AutoresetMode.SAME_STEP:
+            self._waiting = self.contexts(self.num_envs, self.np_random)
+            info = self._info(self._waiting, sentences, final_obs=shown.obs, final_info=info)
+        return self._waiting.obs, reward.copy(), ended, going, info
 
     def render(self) -> Any:
         return tuple(self._describe()) if self.render_mode else None
 
-    def _info(self, sentences: Sentences, **more: Any) -> dict:
+    def _checked(self, given: Any) -> np.ndarray:
+        actions = np.array(given)
+        if actions.dtype.kind in "iu" and self.action_space.contains(actions.astype(np.int64)):
+            return actions
+        if actions.shape == (self.num_envs,) and all(isinstance(one, str) for one in given):
+            return actions.astype(object)
+        raise ValueError(f"actions must be {self.num_envs} integers from 0 to {self.n_prompts - 1}, or as many texts")
+
+    def _info(self, contexts: Contexts, sentences: Sentences, **more: Any) -> dict:
         text = np.full(self.num_envs, "", object) if sentences.text is None else np.array(sentences.text, object)
         info = {"sentence": text, "sentence_embedding": sentences.embedding.astype(np.float32), **more}
+        info |= {name: values.copy() for name, values in self.bandit.info(contexts).items()}
         return info | {f"_{key}": np.ones(self.num_envs, bool) for key in info}

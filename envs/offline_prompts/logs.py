@@ -21,6 +21,7 @@ ROW_FIELDS = (*MATRICES, *NUMBERS, *LABELS, "allowed")
 
 MAX_TABULATED = 2**26  # Probabilities of a logging policy that are saved with its logs: 256 MB.
 _PROBS_COLUMN = "logging_probs"
+_MAX_DENSE = 2**27  # Entries of a sparse matrix: 1 GB in float64.
 _MAX_ROUNDING = 1e-4  # Features become float32 only if that moves them by less than this share of their spread.
 _SAMPLE_ROWS = 4096  # Enough to judge that by.
 
@@ -243,6 +244,13 @@ def _labels(name: str, values: Any) -> np.ndarray:
 
 
 def _numbers(name: str, values: Any) -> np.ndarray:
+    if hasattr(values, "toarray"):  # A SciPy matrix. Importing SciPy to ask would be slow.
+        if np.prod(values.shape, dtype=float) > _MAX_DENSE:
+            raise ValueError(
+                f"{name} is sparse, and at shape {values.shape} too large to make dense: "
+                "reduce its columns first, such as with scikit-learn's TruncatedSVD"
+            )
+        values = values.toarray()
     try:
         if name == "time" and np.asarray(values).dtype.kind in "MO":
             return days_since_1970(values)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -60,6 +60,39 @@ class OverPrompts(nn.Module):
             for rows in chunks(len(obs), self.n_prompts):
                 table[rows] = function(tensor[rows], *(part[rows] for part in more)).cpu().numpy()
         return table
+
+
+class Predictor(OverPrompts):
+    """Anyone's `model`, whose `predict(obs)` gives (n, n_prompts) rewards. The scores are those less `origin`.
+
+    If `n_prompts` is 0, the first predictions settle both.
+    """
+
+    def __init__(self, model: Any, n_prompts: int = 0, origin: float = 0.0) -> None:
+        super().__init__()
+        if not callable(getattr(model, "predict", None)):
+            raise ValueError(f"model must have predict(obs), unlike a {type(model).__name__}")
+        self._predict = model.predict
+        self.origin = origin
+        self.obs_dim = None
+        self.n_prompts = n_prompts
+
+    def scores(self, obs: Tensor, prompts: Tensor) -> Tensor:
+        prompts = prompts.expand(len(obs), -1)
+        return torch.cat([self.table(obs[rows]).gather(1, prompts[rows]) for rows in chunks(len(obs), self.n_prompts)])
+
+    def table(self, obs: Tensor) -> Tensor:
+        """(b, n_prompts)"""
+        table = np.asarray(self._predict(obs.cpu().numpy()), np.float64)
+        is_table = table.ndim == 2 and len(table) == len(obs) and np.isfinite(table).all()
+        if not is_table or self.n_prompts not in (0, table.shape[1]):
+            raise ValueError(
+                f"the model's predict must give ({len(obs)}, {self.n_prompts or 'prompts'}) finite numbers"
+            )
+        if not self.n_prompts:
+            self.n_prompts = table.shape[1]
+            self.origin = float(table.mean())
+        return torch.from_numpy(table - self.origin).float().to(obs.device)
 
 
 class TorchPolicy(OverPrompts):
@@ -161,20 +194,36 @@ class EmbeddingPolicy(NetworkPolicy):
 
 
 class _OverModel(TorchPolicy):
-    """A policy that acts on the scores of a fitted reward model or a network policy."""
+    """A policy that acts on the scores of a fitted reward model, a network policy, or anything with `predict(obs)`."""
 
-    def __init__(self, model: OverPrompts) -> None:
+    candidates: Any
+
+    def __init__(self, model: Any) -> None:
         super().__init__()
+        model = model if isinstance(model, OverPrompts) else Predictor(model)
         self.model = model
         self.obs_dim = model.obs_dim
         self.n_prompts = model.n_prompts
         self.fingerprint = model.fingerprint
 
+    def probs(self, obs: np.ndarray) -> np.ndarray:
+        self._learn_size(obs)
+        return super().probs(obs)
+
+    def _learn_size(self, obs: np.ndarray) -> None:
+        """Someone else's model shows how many prompts there are only by predicting."""
+        if not self.n_prompts and isinstance(self.model, Predictor):
+            self.model.table(torch.tensor(as_floats(obs)[:1]))
+            self.n_prompts = self.model.n_prompts
+            self.candidates = self._checked(
+                torch.arange(self.n_prompts) if self.candidates is None else self.candidates
+            )
+
     def _checked(self, candidates: Tensor) -> Tensor:
         """Indices of prompts, as a buffer on the model's device."""
         indices = torch.as_tensor(candidates)
         whole = indices.ndim == 1 and len(indices) and not indices.is_floating_point() and indices.dtype != torch.bool
-        if not whole or indices.min() < 0 or indices.max() >= self.n_prompts:
+        if not whole or indices.min() < 0 or 0 < self.n_prompts <= indices.max():
             raise ValueError(f"candidates must be one or more indices from 0 to {self.n_prompts - 1}")
         return buffer(indices.to(self.model.device, torch.long))
 
@@ -186,11 +235,11 @@ class SoftmaxPolicy(_OverModel):
     If `candidates` (indices) are given, other prompts get none.
     """
 
-    def __init__(self, model: OverPrompts, beta: float = 1.0, candidates: Tensor | None = None) -> None:
+    def __init__(self, model: Any, beta: float = 1.0, candidates: Tensor | None = None) -> None:
         super().__init__(model)
         within("beta", beta)
         self.beta = beta
-        self.candidates = None if candidates is None else self._checked(candidates)
+        self.register_buffer("candidates", None if candidates is None else self._checked(candidates))
 
     def forward(self, obs: Tensor) -> Tensor:
         if self.candidates is None:
@@ -209,7 +258,7 @@ class EpsilonGreedyPolicy(_OverModel):
 
     def __init__(
         self,
-        model: OverPrompts,
+        model: Any,
         epsilon: float = 0.0,
         candidates: Tensor | None = None,
         support: TorchPolicy | None = None,
@@ -220,9 +269,11 @@ class EpsilonGreedyPolicy(_OverModel):
         self.limits = limits
         self.doubt = doubt
         self.epsilon = epsilon
-        check_order(support, model.fingerprint)
-        self.support = None if support is None else support.on(model.device)
-        self.candidates = self._checked(torch.arange(self.n_prompts) if candidates is None else candidates)
+        check_order(support, self.model.fingerprint)
+        self.support = None if support is None else support.on(self.model.device)
+        if candidates is None and self.n_prompts:
+            candidates = torch.arange(self.n_prompts)
+        self.register_buffer("candidates", None if candidates is None else self._checked(candidates))
 
     @property
     def epsilon(self) -> float:
@@ -243,6 +294,7 @@ class EpsilonGreedyPolicy(_OverModel):
         """(n, n_prompts) probabilities, with none outside `allowed`, which is (n, n_prompts) of bool."""
         if allowed is None:
             return super().probs(obs)
+        self._learn_size(obs)
         if np.shape(allowed) != (len(obs), self.n_prompts):
             raise ValueError(f"allowed must have shape {(len(obs), self.n_prompts)}, not {np.shape(allowed)}")
         return self._tabulate(self, obs, torch.tensor(np.asarray(allowed, bool), device=self.device))

@@ -102,7 +102,7 @@ def bench(
             help="default, figure4, figure5, paper-variant, figure6 (these five if none), movies, quality, "
             "no-effect, estimates, verdicts, replay TABLE..., drafts TABLE..., unrated TABLE..., online, "
             "online-tuning, warm-start, vw-offline, loop, alarms, speed, scale, serving, reading, "
-            "encoding, llm; or your own module:Class."
+            "encoding, llm; or your own learner, agent or estimator, as module:name."
         ),
     ] = None,
     out: Annotated[Path, Option(help="The folder for results. Finished runs there are kept.")] = Path("results"),

@@ -5,6 +5,7 @@ import inspect
 import time
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
@@ -116,7 +117,8 @@ def _estimate(job: Job) -> dict[str, Any]:
     env, (train, test) = env_of(*key_of(job)), logs_of(*key_of(job), 2 * job["rows"]).split(0.5)
     model = learners.RewardModel("bilinear", "sentence").fit(train)
     policy, evaluator = learners.EpsilonGreedyPolicy(model), learners.Evaluator(test, seed=job["seed"])
-    estimates = {name: evaluator.value(policy, name) for name in learners.ESTIMATORS}
+    with patch.dict(learners.ESTIMATORS, {name: find(name) for name in job.get("estimators", ())}):
+        estimates = {name: evaluator.value(policy, name) for name in learners.ESTIMATORS}
     selection = evaluator.models.selection()  # It would select the same again.
     misled = learners.Evaluator(test, reward_model=_Wrong(model), selection=selection, seed=job["seed"])
     estimates["auto, wrong model"] = misled.value(policy)

@@ -12,7 +12,8 @@ import offline_prompts as op
 from offline_prompts.logs import TabulatedPolicy
 from offline_prompts.movies.recipe import default_keywords
 from offline_prompts.replay.table import ReplayTable
-from offline_prompts_learners import OnlinePG, RewardModel, SoftmaxPolicy
+from offline_prompts_baselines.logging_policies import online_logging, regression_logging
+from offline_prompts_learners import SoftmaxPolicy
 from offline_prompts_learners.policies import FixedPolicy
 
 
@@ -54,10 +55,9 @@ def logging_policy_of(problem: str, seed: int, rows: int) -> Any:
     env, kind = env_of(problem, seed), json.loads(problem).get("logging", "uniform")
     if kind == "regression":
         # The paper's 10,000 rows (section 6.1), or fewer behind the tiny logs of a quick run.
-        earlier = op.collect(env, min(10_000, 2 * rows), seed=10_000 + seed)
-        return SoftmaxPolicy(RewardModel().fit(earlier, seed=seed), 1.0)
+        return regression_logging(env, rows=min(10_000, 2 * rows), seed=seed)
     if kind == "online":
-        return SoftmaxPolicy(OnlinePG(seed=10_000 + seed).fit(env), 0.2)
+        return online_logging(env, seed=seed)
     if kind == "uniform":
         return None
     rank = np.random.default_rng(seed).permutation(env.n_prompts)

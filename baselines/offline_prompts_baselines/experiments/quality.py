@@ -48,6 +48,8 @@ def _no_effect(options: Options) -> Labelled:
 
 def _estimates(options: Options) -> Labelled:
     job = {"kind": "estimate", "problem": options.problem(**_UNIFORM), "rows": 300 if options.quick else 8000}
+    if options.extra:
+        job["estimators"] = options.extra
     return [({}, job | {"seed": seed}) for seed in options.seed_range(200)]
 
 

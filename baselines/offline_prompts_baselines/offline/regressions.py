@@ -9,12 +9,14 @@ from sklearn.linear_model import Ridge, RidgeCV
 import offline_prompts as op
 from offline_prompts_baselines.offline.features import COMPONENTS, PENALTIES, context_features, mean_sentences
 from offline_prompts_baselines.offline.simple import Greedy, row_weights
+from offline_prompts_learners.params import Params
 
 _MAX_BOOSTING_ROUNDS = 500
 _ROWS_TO_STOP_EARLY = 50
 
 
-class RidgePerPrompt:
+@dataclass
+class RidgePerPrompt(Params):
     """A ridge regression on the context for each prompt, of what one for all prompts leaves.
 
     The prompts share one penalty, which leave-one-out error chooses.
@@ -39,7 +41,8 @@ class RidgePerPrompt:
         return Greedy(lambda obs: _with_one(features(obs)) @ slopes.T, logs)
 
 
-class RidgeOnMeanSentence:
+@dataclass
+class RidgeOnMeanSentence(Params):
     """A ridge regression on context times each prompt's mean sentence, or without sentences its embedding."""
 
     def fit(self, logs: op.LoggedDataset, generator: object = None) -> Greedy:
@@ -53,7 +56,7 @@ class RidgeOnMeanSentence:
 
 
 @dataclass
-class GradientBoosting:
+class GradientBoosting(Params):
     """Boosted trees on the context, the prompt's mean sentence and its mean reward's rank, stopped on held-out rows."""
 
     seed: int = 0

@@ -8,6 +8,7 @@ import numpy as np
 import offline_prompts as op
 from offline_prompts.bandit import chunks
 from offline_prompts_learners import BehaviourCloning, EpsilonGreedyPolicy, RewardModel
+from offline_prompts_learners.params import Params
 
 
 class Greedy:
@@ -31,7 +32,8 @@ def row_weights(logs: op.LoggedDataset) -> np.ndarray:
     return np.ones(len(logs)) if logs.weight is None else logs.weight
 
 
-class ABWinner:
+@dataclass
+class ABWinner(Params):
     """The prompt with the best logged mean, for everyone. Rows are weighted by any inverse propensities."""
 
     def fit(self, logs: op.LoggedDataset, generator: object = None) -> Greedy:
@@ -42,7 +44,7 @@ class ABWinner:
 
 
 @dataclass
-class LikeliestPrompt:
+class LikeliestPrompt(Params):
     """What a clone of the logging policy would most often choose in each context."""
 
     seed: int = 0
@@ -52,7 +54,7 @@ class LikeliestPrompt:
 
 
 @dataclass
-class ConservativeTowers:
+class ConservativeTowers(Params):
     """Greedy in a two-tower model of the prompt, which never sees a sentence, with rare prompts marked down."""
 
     seed: int = 0

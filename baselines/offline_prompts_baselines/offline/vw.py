@@ -8,10 +8,11 @@ import offline_prompts as op
 from offline_prompts_baselines.adapters.vw import VowpalWabbit
 from offline_prompts_baselines.offline.features import COMPONENTS, context_features, mean_sentences
 from offline_prompts_baselines.offline.simple import Greedy
+from offline_prompts_learners.params import Params
 
 
 @dataclass
-class OfflineVowpalWabbit:
+class OfflineVowpalWabbit(Params):
     """One pass over the logs, with the context crossed with each prompt's identity and its mean sentence."""
 
     options: str = "--cb_type mtr -q xe -q xi -l 0.02"

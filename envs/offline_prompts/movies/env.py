@@ -5,12 +5,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from offline_prompts.bandit import Bandit, Prompts
+from offline_prompts.bandit import Bandit
 from offline_prompts.checks import distinct_texts, one_of
 from offline_prompts.env import PromptEnv, PromptVectorEnv
-from offline_prompts.movies.parts import MovieContexts, MovieGenerator, MovieSimulator
+from offline_prompts.movies.contexts import MovieContexts
+from offline_prompts.movies.faithful import FaithfulSimulator
+from offline_prompts.movies.parts import MovieGenerator, MovieSimulator
 from offline_prompts.movies.wide import with_sentence_dim
 from offline_prompts.movies.world import BUNDLED, World
 from offline_prompts.text.llm import LLM
@@ -24,6 +24,8 @@ def movie_bandit(
     movies: str = "stored",
     reward_std: float = 0.05,
     sentence_dim: int | None = None,
+    split: str | None = None,
+    faithful: bool = False,
 ) -> Bandit:
     """Choose the keyword that makes a frozen LLM describe a movie in the way this user likes best.
 
@@ -32,6 +34,9 @@ def movie_bandit(
     and `llm` (a model's name, or anything with `generate`) its LLM. `movies` is "stored", those whose sentences the
     world holds, or "all". Other sentences are generated and scored live, and the optimum is then unknown.
     `sentence_dim` is the width of the sentences' embeddings, by default the world's own, which is the paper's 20.
+    `split` "train" leaves out every fifth user and every fourth movie, which "new_users" and "new_movies" then have.
+    With `faithful`, a sentence that is not true to the movie's genres earns less than the one with no keyword.
+    `reset` takes the options `user_id`, and `item_id` or `title`. An action may be any keyword, as text.
     """
     one_of("movies", movies, "stored", "all")
     folder = BUNDLED if world is None else Path(world)
@@ -39,22 +44,12 @@ def movie_bandit(
     if sentence_dim is not None:
         data = with_sentence_dim(data, folder, sentence_dim)
     texts = data.prompts if prompts is None else distinct_texts("prompts", prompts)
-    place = {text: index for index, text in enumerate(data.prompts)}
-    column = np.array([place.get(text, -1) for text in texts])
-
-    embedding = data.prompt_embedding[column]
-    if new := [data.recipe.prompt_template.format(prompt=text) for text in texts if text not in place]:
-        embedding[column < 0] = data.recipe.make_feature_encoder(data.prompt_projection)(new)
     n_movies = (movies == "stored" and len(data.table)) or len(data.titles)
-    table = np.full((n_movies, len(texts)), -1, np.int32)
-    if llm is None:
-        table[: len(data.table)] = np.where(column < 0, -1, data.table[:, column])
-    candidates = Prompts(embedding, list(texts))
-    generator = MovieGenerator(data, candidates, table, llm)
-    simulator = MovieSimulator(data, folder, generator)
+    generator = MovieGenerator(data, list(texts), n_movies, llm)
+    simulator = (FaithfulSimulator if faithful else MovieSimulator)(data, folder, generator)
     return Bandit(
-        MovieContexts(data, n_movies),
-        candidates,
+        MovieContexts(data, n_movies, split),
+        generator.candidates,
         generator,
         simulator,
         reward_std,
@@ -76,5 +71,7 @@ class MovieDescEnv(PromptEnv):
 
 
 class MovieDescVectorEnv(PromptVectorEnv):
-    def __init__(self, num_envs: int = 1, render_mode: str | None = None, **settings: Any) -> None:
-        super().__init__(movie_bandit(**settings), num_envs, render_mode)
+    def __init__(
+        self, num_envs: int = 1, render_mode: str | None = None, autoreset_mode: Any = "SameStep", **settings: Any
+    ) -> None:
+        super().__init__(movie_bandit(**settings), num_envs, render_mode, autoreset_mode)

@@ -1,5 +1,6 @@
-"""The movie bandit's contexts, generator and simulator. What the world has not stored, they work out live."""
+"""The movie bandit's generator and simulator. What the world has not stored, they work out live."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,30 +15,24 @@ from offline_prompts.text.cached_encoder import CachedEncoder
 from offline_prompts.text.llm import LLM
 
 
-class MovieContexts:
-    """A uniformly drawn user with one of the first `n_movies` movies. Ids are indices into the world's lists."""
-
-    def __init__(self, world: World, n_movies: int) -> None:
-        self.world, self.n_movies, self.titles = world, n_movies, np.array(world.titles, object)
-
-    def __call__(self, n: int, rng: np.random.Generator) -> Contexts:
-        user, movie = rng.integers(len(self.world.user), size=n), rng.integers(self.n_movies, size=n)
-        return Contexts(self.world.user.take(user, 0), self.world.query.take(movie, 0), user, movie, self.titles[movie])
-
-
 class MovieGenerator:
     """The frozen LLM's description of a movie, which is recognised by its query features.
 
     `table` (movies, prompts) indexes the world's stored sentences, with -1 for those to generate.
     """
 
-    def __init__(self, world: World, prompts: Prompts, table: np.ndarray, llm: LLM | str | None) -> None:
-        self.world, self.table, self.given = world, table, llm
-        self.prompts = list(prompts.text or ())
-        self.fingerprint = Fingerprint.of(prompts)
-        self.free = bool((table >= 0).all())
+    def __init__(self, world: World, texts: list[str], n_movies: int, llm: LLM | str | None) -> None:
+        self.world = world
+        self.given = llm
+        self.prompts = texts
+        self._places = {text: index for index, text in enumerate(world.prompts)}
+        self.table = self._stored(np.arange(n_movies)[:, None], texts)
+        self.free = bool((self.table >= 0).all())
         self.encode = world.recipe.make_feature_encoder(world.sentence_projection)
-        keys = self._keys(world.query[: len(table)])
+        self._encode_prompts = world.recipe.make_feature_encoder(world.prompt_projection)
+        self.candidates = Prompts(self.embed(texts), list(texts))
+        self.fingerprint = Fingerprint.of(self.candidates)
+        keys = self._keys(world.query[:n_movies])
         self.order = np.argsort(keys, kind="stable")
         self.keys = keys[self.order]
 
@@ -46,23 +41,54 @@ class MovieGenerator:
         return self.world.recipe.make_llm(self.given) if isinstance(self.given, str | None) else self.given
 
     def __call__(self, query: np.ndarray, action: np.ndarray, rng: np.random.Generator) -> Sentences:
+        movie = self._movies(query)
+        index = self.table[movie, action]
+        if self.free:
+            return Sentences(self.world.embedding.take(index, 0), self.world.sentences[index])
+        return self._sentences(movie, index, [self.prompts[prompt] for prompt in action])
+
+    def from_text(self, query: np.ndarray, texts: Sequence[str]) -> Sentences:
+        movie = self._movies(query)
+        return self._sentences(movie, self._stored(movie, texts), texts)
+
+    def embed(self, texts: Sequence[str]) -> np.ndarray:
+        """(texts, dim): their features as prompts."""
+        column = self._columns(texts)
+        embedding = self.world.prompt_embedding[column]
+        if new := [self.world.recipe.prompt_template.format(prompt=text) for text in texts if text not in self._places]:
+            embedding[column < 0] = self._encode_prompts(new)
+        return embedding
+
+    def write(self, movies: np.ndarray, prompts: list[Any]) -> list[str]:
+        world, pairs = self.world, zip(movies, prompts, strict=True)
+        return self.llm.generate([world.recipe.instruction(world.titles[m], world.genres[m], p) for m, p in pairs])
+
+    def _sentences(self, movie: np.ndarray, index: np.ndarray, prompts: Sequence[str]) -> Sentences:
+        embedding, text = self.world.embedding.take(index, 0), self.world.sentences[index]
+        if len(live := np.flatnonzero(index < 0)):
+            text[live] = self.write(movie[live], [prompts[row] for row in live.tolist()])
+            embedding[live] = self.encode(text[live])
+        return Sentences(embedding, text)
+
+    def _columns(self, texts: Sequence[str]) -> np.ndarray:
+        return np.array([self._places.get(text, -1) for text in texts])
+
+    def _stored(self, movie: np.ndarray, texts: Sequence[str]) -> np.ndarray:
+        """The index of each sentence in the world, or -1. `movie` broadcasts against the `texts`."""
+        movie, column = np.broadcast_arrays(movie, self._columns(texts))
+        is_stored = (movie < len(self.world.table)) & (column >= 0) & (self.given is None)
+        index = np.full(movie.shape, -1, np.int32)
+        index[is_stored] = self.world.table[movie[is_stored], column[is_stored]]
+        return index
+
+    def _movies(self, query: np.ndarray) -> np.ndarray:
         keys = self._keys(query)
         place = self.keys.searchsorted(keys)
         if self.keys.take(place, mode="clip").tobytes() != keys.tobytes():
             raise ValueError(
                 f"query, row {np.isin(keys, self.keys).argmin()}: not the features of one of this env's movies"
             )
-        movie = self.order[place]
-        index = self.table[movie, action]
-        embedding, text = self.world.embedding.take(index, 0), self.world.sentences[index]
-        if not self.free and (live := index < 0).any():
-            text[live] = self.write(movie[live], [self.prompts[prompt] for prompt in action[live]])
-            embedding[live] = self.encode(text[live])
-        return Sentences(embedding, text)
-
-    def write(self, movies: np.ndarray, prompts: list[Any]) -> list[str]:
-        world, pairs = self.world, zip(movies, prompts, strict=True)
-        return self.llm.generate([world.recipe.instruction(world.titles[m], world.genres[m], p) for m, p in pairs])
+        return self.order[place]
 
     @staticmethod
     def _keys(query: np.ndarray) -> np.ndarray:
@@ -80,11 +106,7 @@ class MovieSimulator:
 
     def __call__(self, contexts: Contexts, action: np.ndarray, sentences: Sentences) -> np.ndarray:
         world, user, movie = self.world, contexts.user_id, contexts.item_id
-        index = self.table[movie, action]
-        content = world.content.take(index, 0)
-        stored = world.sentences[index] == sentences.text
-        if not stored.all():
-            content[~stored] = self.encode(np.asarray(sentences.text)[~stored])
+        content = self._looked_up(world.content, self.encode, movie, action, sentences)
         bias, plain = self._baseline(user, movie)
         return 10 * (expit(bias + np.vecdot(world.taste.take(user, 0), content)) - plain)  # type: ignore[arg-type]
 
@@ -95,6 +117,17 @@ class MovieSimulator:
             fit[movie == one] = world.taste[user[movie == one]] @ world.content[self.table[one]].T
         bias, plain = self._baseline(user, movie)
         return 10 * (expit(bias[:, None] + fit) - plain[:, None])
+
+    def _looked_up(
+        self, stored: np.ndarray, encode: CachedEncoder, movie: Any, action: np.ndarray, sentences: Sentences
+    ) -> np.ndarray:
+        """Each sentence's row of `stored`, or its encoding if the world does not hold it."""
+        index = self.table[movie, action]
+        vectors = stored.take(index, 0)
+        is_stored = self.world.sentences[index] == sentences.text
+        if not is_stored.all():
+            vectors[~is_stored] = encode(np.asarray(sentences.text)[~is_stored])
+        return vectors
 
     def _baseline(self, user: Any, movie: Any) -> tuple[np.ndarray, np.ndarray]:
         bias = self.world.user_bias[user] + self.world.movie_bias[movie]

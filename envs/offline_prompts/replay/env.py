@@ -101,5 +101,7 @@ class ReplayEnv(PromptEnv):
 
 
 class ReplayVectorEnv(PromptVectorEnv):
-    def __init__(self, num_envs: int = 1, render_mode: str | None = None, **settings: Any) -> None:
-        super().__init__(replay_bandit(**settings), num_envs, render_mode)
+    def __init__(
+        self, num_envs: int = 1, render_mode: str | None = None, autoreset_mode: Any = "SameStep", **settings: Any
+    ) -> None:
+        super().__init__(replay_bandit(**settings), num_envs, render_mode, autoreset_mode)

@@ -113,5 +113,7 @@ class SyntheticEnv(PromptEnv):
 
 
 class SyntheticVectorEnv(PromptVectorEnv):
-    def __init__(self, num_envs: int = 1, render_mode: str | None = None, **settings: Any) -> None:
-        super().__init__(synthetic_bandit(**settings), num_envs, render_mode)
+    def __init__(
+        self, num_envs: int = 1, render_mode: str | None = None, autoreset_mode: Any = "SameStep", **settings: Any
+    ) -> None:
+        super().__init__(synthetic_bandit(**settings), num_envs, render_mode, autoreset_mode)

@@ -12,7 +12,7 @@ from offline_prompts_learners.evaluation.study import Study
 from offline_prompts_learners.models.llm import BudgetedLLM
 from offline_prompts_learners.models.logging_policy import LoggingModel
 from offline_prompts_learners.models.reward import FittedModel, RewardModel, fit_reward
-from offline_prompts_learners.models.reward.base import ExternalModel
+from offline_prompts_learners.models.reward.base import as_fitted
 from offline_prompts_learners.models.reward.predictions import Predictions
 from offline_prompts_learners.models.reward.selection import Selection, select_models
 from offline_prompts_learners.models.sentences import SentenceFit, SentenceModel
@@ -64,12 +64,10 @@ class Models:
         self._clusters = clusters
         self._fitted: dict[str, Any] = {}
         self._reward_model: RewardModel | FittedModel | Predictions | None
-        if isinstance(reward_model, FittedModel):
-            self._reward_model = reward_model.on(data.device)
-        elif reward_model is None or isinstance(reward_model, RewardModel | Predictions):
+        if reward_model is None or isinstance(reward_model, RewardModel | Predictions):
             self._reward_model = reward_model
         else:
-            self._reward_model = ExternalModel(reward_model, data)
+            self._reward_model = as_fitted(reward_model, data)
 
     @_once
     def study(self) -> Study:

@@ -26,6 +26,7 @@ from offline_prompts_learners.models.reward.predictions import Predictions
 from offline_prompts_learners.models.reward.selection import Selection, select_models
 from offline_prompts_learners.models.sentences import SentenceFit
 from offline_prompts_learners.nn.sampling import seeded
+from offline_prompts_learners.params import Params
 from offline_prompts_learners.policies import EpsilonGreedyPolicy
 
 MIN_ROWS = 20  # Fewer leave no rows to fit, select and test on.
@@ -45,7 +46,7 @@ class Fit:
 
 
 @dataclass(kw_only=True)
-class AutoLearner:
+class AutoLearner(Params):
     """Gives everyone the best prompt, or if the logs show that contexts differ, gives each its own.
 
     The policy learns from all rows. `report_` judges it by stand-ins, each of which leaves out `test_fraction` of them.

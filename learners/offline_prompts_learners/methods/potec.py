@@ -11,7 +11,7 @@ from offline_prompts_learners.methods.credit import DEFAULT_CLIP, check_clip, cl
 from offline_prompts_learners.methods.problem import Batch, Problem
 from offline_prompts_learners.methods.regression import Regression
 from offline_prompts_learners.methods.trainer import Credit
-from offline_prompts_learners.models.reward import FittedModel
+from offline_prompts_learners.models.reward import FittedModel, RewardModel
 from offline_prompts_learners.models.reward.pairwise import fit_pairwise
 from offline_prompts_learners.policies import NetworkPolicy, TorchPolicy, TwoStagePolicy, best_in_cluster
 from offline_prompts_learners.weights import ClusterWeights
@@ -62,6 +62,8 @@ class POTEC(Regression):
         whole_number("clusters", self.clusters)
         one_of("gradient", self.gradient, "hybrid", "is", "regression")
         check_clip(self.clip)
+        if self.pairwise and not isinstance(self.reward_model, RewardModel):
+            raise ValueError("pairwise fits a second model, so reward_model must be a RewardModel")
 
     @torch.no_grad()
     def credit(self, problem: Problem) -> ClusterCredit:

@@ -18,6 +18,7 @@ from offline_prompts_learners.nn.descent import AdamW
 from offline_prompts_learners.nn.layers import randomise
 from offline_prompts_learners.nn.sampling import draw_by_weight, draw_rows
 from offline_prompts_learners.nn.scaling import Standardise, standardised
+from offline_prompts_learners.params import Params
 from offline_prompts_learners.policies import (
     EmbeddingPolicy,
     NetworkPolicy,
@@ -75,7 +76,7 @@ class _Objective(torch.autograd.Function):
 
 
 @dataclass(kw_only=True)
-class Trainer:
+class Trainer(Params):
     """Settings that all policy-gradient learners share.
 
     `policy` is "per_prompt", "embedding", or "auto": the first up to 4,096 prompts. `steps` defaults to 16 passes

@@ -3,14 +3,13 @@
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from offline_prompts.bandit import chunks
-from offline_prompts_learners.data import Data, to_tensor
+from offline_prompts.fingerprint import check_prompts
+from offline_prompts_learners.data import Data
 from offline_prompts_learners.models.sentences import SentenceModel
 from offline_prompts_learners.nn.scaling import Standardise
-from offline_prompts_learners.policies import OverPrompts
+from offline_prompts_learners.policies import OverPrompts, Predictor
 
 
 class FittedModel(OverPrompts):
@@ -64,27 +63,27 @@ class ExternalModel(FittedModel):
 
     def __init__(self, model: Any, data: Data) -> None:
         super().__init__()
-        if not callable(getattr(model, "predict", None)):
-            raise ValueError(
-                f"reward_model must be a RewardModel or have predict(obs), unlike a {type(model).__name__}"
-            )
-        self._predict = model.predict
-        self._origin = float(data.reward_scaler.mean)
+        require_predict(model)
+        self.model = Predictor(model, data.n_prompts, float(data.reward_scaler.mean))
         self.obs_dim = data.obs.shape[1]
         self.n_prompts = data.n_prompts
 
     @property
     def origin(self) -> float:
-        return self._origin
+        return self.model.origin
 
     def forward(
         self, obs: Tensor, prompts: Tensor, sentence: Tensor | None = None, noise: Tensor | None = None
     ) -> Tensor:
-        prompts = prompts.expand(len(obs), -1)
-        return torch.cat([self._table(obs[rows]).gather(1, prompts[rows]) for rows in chunks(len(obs), self.n_prompts)])
+        return self.model.scores(obs, prompts)
 
-    def _table(self, obs: Tensor) -> Tensor:
-        table = np.asarray(self._predict(obs.cpu().numpy()), np.float64)
-        if table.shape != (len(obs), self.n_prompts) or not np.isfinite(table).all():
-            raise ValueError(f"reward_model.predict must give {(len(obs), self.n_prompts)} finite numbers")
-        return to_tensor(table - self.origin, obs.device).float()
+
+def require_predict(model: Any) -> None:
+    if not callable(getattr(model, "predict", None)):
+        raise ValueError(f"reward_model must be a RewardModel or have predict(obs), unlike a {type(model).__name__}")
+
+
+def as_fitted(model: Any, data: Data) -> FittedModel:
+    """A model that was fitted elsewhere, by us or by anyone, for use on `data`."""
+    check_prompts(model, data.logs.prompts)
+    return model.on(data.device) if isinstance(model, FittedModel) else ExternalModel(model, data)
