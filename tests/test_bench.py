@@ -57,6 +57,15 @@ def check_movies(table, runs):
     assert found["50,000 rows"].idxmax() == "AutoLearner" and (found.loc["Logging"] == 0).all()
 
 
+def check_splits(table, runs):
+    assert list(table) == ["train", "new_users", "new_movies", "new_prompts"]
+    for run in runs:
+        for manner, by_split in run["result"]["optimality"].items():
+            for split, value in by_split.items():
+                assert first(table.loc[run["job"]["method"] + manner, split]) == round(value, 2)
+    assert first(table.loc["AutoLearner, generating", "new_movies"]) > first(table.loc["ABWinner", "new_movies"])
+
+
 def check_quality(table, runs):
     found = table["AutoLearner"].map(first)
     assert found["10 prompts"] > 0.8 and found["8,000 rows"] > found["embeddings are noise"]
@@ -130,6 +139,7 @@ CHECKS = {
     "figure5": check_figure5,
     "figure6": check_figure6,
     "movies": check_movies,
+    "splits": check_splits,
     "quality": check_quality,
     "no-effect": check_no_effect,
     "estimates": check_estimates,

@@ -116,7 +116,13 @@ def check_drafts(printed, names):
     assert scored["score"][:2].tolist() == pytest.approx([0.02, 0.04], abs=0.005)
 
 
+def check_plugging_in(printed, names):
+    classifier, by_genre = map(float, printed.split())
+    assert classifier > by_genre + 0.2 and names["rewards"].all()
+
+
 CHECKS = {
+    "plugging-in.md": check_plugging_in,
     "drafts.md": check_drafts,
     "environments.md": check_environments,
     "learners.md": check_learners,

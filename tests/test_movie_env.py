@@ -8,7 +8,7 @@ import pytest
 
 import offline_prompts as op
 from offline_prompts.movies.world import BUNDLED, World
-from offline_prompts_learners import IS
+from offline_prompts_learners import IS, EpsilonGreedyPolicy, GeneratingPolicy, RewardModel
 
 MOVIES = "OfflinePrompts/MovieDesc-v0"
 WORLD = World.load(BUNDLED)
@@ -128,3 +128,21 @@ def test_a_faithful_reward_has_exact_values_and_still_calls_for_personalising():
     assert logs.expected_reward == pytest.approx(exact[np.arange(500), logs.action], abs=1e-4)
     values = op.evaluate(env, None, 2000)
     assert values.optimal > 1 and values.optimal > 2 * values.best_single > 0
+
+
+def test_a_fitted_policy_takes_new_movies_and_prompts_by_generating():
+    train = gym.make(MOVIES, split="train", prompts=WORLD.prompts[:400:8])
+    policy = EpsilonGreedyPolicy(RewardModel("bilinear", "sentence").fit(op.collect(train, 4000), train.generator))
+    obs = op.collect(train, 200, seed=1).obs
+    assert (GeneratingPolicy(policy, train.generator).probs(obs) * policy.probs(obs)).sum(1).mean() > 0.97
+
+    movies = gym.make(MOVIES, split="new_movies", prompts=train.prompts.text)
+    guessing, asking = (op.evaluate(movies, one, 1000) for one in (policy, GeneratingPolicy(policy, movies.generator)))
+    assert asking.optimality > guessing.optimality + 0.1
+    prompts = gym.make(MOVIES, split="train", prompts=WORLD.prompts[500:570])
+    found = op.evaluate(prompts, GeneratingPolicy(policy, prompts.generator, prompts.prompts), 1000)
+    assert found.value > found.best_single + 3 * found.stderr
+    with pytest.raises(ValueError, match="reads none"):
+        GeneratingPolicy(IS(steps=1).fit(op.collect(train, 50)), train.generator)
+    with pytest.raises(ValueError, match="other prompts"):
+        GeneratingPolicy(policy, prompts.generator)

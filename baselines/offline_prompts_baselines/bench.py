@@ -11,14 +11,14 @@ import pandas as pd
 from offline_prompts.checks import one_of
 from offline_prompts.storage import replacing
 from offline_prompts.text.cache import digest
-from offline_prompts_baselines.experiments import alarms, drafts, loop, online, paper, quality, replay, verdicts
+from offline_prompts_baselines.experiments import alarms, drafts, loop, online, paper, quality, replay, splits, verdicts
 from offline_prompts_baselines.experiments.experiment import Labelled, Options
 from offline_prompts_baselines.experiments.jobs import find, run_job
 from offline_prompts_baselines.experiments.sweep import sweep
 from offline_prompts_baselines.timing import encoding, generation, reading, scale, serving, speed
 
 EXPERIMENTS = paper.EXPERIMENTS | quality.EXPERIMENTS | replay.EXPERIMENTS | verdicts.EXPERIMENTS | online.EXPERIMENTS
-EXPERIMENTS |= drafts.EXPERIMENTS | loop.EXPERIMENTS | alarms.EXPERIMENTS
+EXPERIMENTS |= drafts.EXPERIMENTS | loop.EXPERIMENTS | alarms.EXPERIMENTS | splits.EXPERIMENTS
 TIMINGS = {
     "speed": speed.features,
     "scale": scale.largest,

@@ -6,6 +6,7 @@ from offline_prompts_learners.methods.behaviour_cloning import BehaviourCloning
 from offline_prompts_learners.methods.doubly_robust import DR
 from offline_prompts_learners.methods.doubly_robust_dso import DoublyRobustDSO
 from offline_prompts_learners.methods.dso import DSO
+from offline_prompts_learners.methods.generating import GeneratingPolicy
 from offline_prompts_learners.methods.importance_sampling import IS
 from offline_prompts_learners.methods.online_pg import OnlinePG
 from offline_prompts_learners.methods.potec import POTEC
@@ -32,6 +33,7 @@ __all__ = [
     "EpsilonGreedyPolicy",
     "Estimate",
     "Evaluator",
+    "GeneratingPolicy",
     "OnlinePG",
     "Problem",
     "Regression",

@@ -99,7 +99,8 @@ def bench(
     names: Annotated[
         list[str] | None,
         Argument(
-            help="default, figure4, figure5, paper-variant, figure6 (these five if none), movies, quality, "
+            help="default, figure4, figure5, paper-variant, figure6 (these five if none), movies, splits, "
+            "quality, "
             "no-effect, estimates, verdicts, replay TABLE..., drafts TABLE..., unrated TABLE..., online, "
             "online-tuning, warm-start, vw-offline, loop, alarms, speed, scale, serving, reading, "
             "encoding, llm; or your own learner, agent or estimator, as module:name."

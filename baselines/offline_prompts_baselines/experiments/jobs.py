@@ -16,6 +16,7 @@ from offline_prompts_baselines.experiments.alarms import run_alarms
 from offline_prompts_baselines.experiments.drafts import run_drafts
 from offline_prompts_baselines.experiments.loop import run_loop
 from offline_prompts_baselines.experiments.problems import env_of, key_of, logging_policy_of, logs_of
+from offline_prompts_baselines.experiments.splits import run_splits
 from offline_prompts_baselines.experiments.sweep import Job
 from offline_prompts_baselines.experiments.verdicts import run_verdict
 
@@ -32,6 +33,7 @@ def run_job(job: Job) -> dict[str, Any]:
         "drafts": run_drafts,
         "loop": run_loop,
         "alarms": run_alarms,
+        "splits": _splits,
     }
     return kinds[job["kind"]](job)
 
@@ -86,6 +88,10 @@ def _learn(job: Job) -> dict[str, Any]:
     if env.bandit.held_out is not None and method == "ABWinner":
         result["best_logged"] = _best_on_logged_contexts(env.bandit)
     return result | {name: getattr(truth, name) for name in ("value", "optimality", "uniform", "best_single")}
+
+
+def _splits(job: Job) -> dict[str, Any]:
+    return run_splits(job, lambda logs: _made(find(job["method"]), logs, job["seed"], job["settings"]))
 
 
 def _unrated(job: Job) -> op.Unrated:
