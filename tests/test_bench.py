@@ -149,6 +149,15 @@ CHECKS = {
     "warm-start": check_warm_start,
     "vw-offline": check_vw_offline,
 }
+# "default" runs every method. These run the ones that their checks compare, and the A/B winner.
+ONLY = {
+    "paper-variant": ("AutoLearner", "DSO", "IS"),
+    "figure4": ("OnlinePG", "DSO", "DR", "IS", "POTEC", "Regression", "AutoLearner", "Logging", "LikeliestPrompt"),
+    "figure6": ("AutoLearner", "OnlinePG", "Logging"),
+    "movies": ("AutoLearner", "Logging", "RidgeOnMeanSentence", "RidgePerPrompt"),
+    "quality": ("AutoLearner",),
+    "splits": ("AutoLearner",),
+}
 AT_LOWER_BOUNDS = ("figure5", "online", "vw-offline")
 
 
@@ -157,7 +166,7 @@ def test_every_experiment_is_checked():
 
 
 def quick(name, folder):
-    ((_, table),) = bench([name], folder, Options(quick=True, seeds=1), workers=1)
+    ((_, table),) = bench([name], folder, Options(quick=True, seeds=1, only=ONLY.get(name, ())), workers=1)
     assert len(table) and not table.isna().any().any() and "nan" not in (folder / f"{name}.md").read_text("utf-8")
     return table
 
