@@ -46,9 +46,10 @@ def sweep(
     return [done[digest(job)] for job in jobs]
 
 
-def _problem(job: Job) -> str:
+def _problem(job: Job) -> tuple[int, str]:
+    """Seeds go in order, so that a run that is stopped has its first ones whole."""
     # Online jobs share nothing, and are long, so each goes alone.
-    return json.dumps([job["seed"], job["problem"], job.get("kind") == "online" and job], sort_keys=True)
+    return job["seed"], json.dumps([job["problem"], job.get("kind") == "online" and job], sort_keys=True)
 
 
 def _rows(path: Path) -> list[dict]:
