@@ -11,11 +11,11 @@ import pandas as pd
 from offline_prompts.bandit import sample_actions
 from offline_prompts_baselines.experiments.experiment import Experiment, Labelled, Options, with_margin
 from offline_prompts_baselines.experiments.sweep import Job
-from offline_prompts_baselines.experiments.weeks.ours import SimulatedServer, prompt_names
+from offline_prompts_baselines.experiments.weeks.ours import SimulatedServer, decide, prompt_names
 from offline_prompts_baselines.experiments.weeks.rivals import RIVALS, USUAL, Rival, Seen
 from offline_prompts_baselines.experiments.weeks.traffic import DAYS_A_WEEK, Product, Week, weeks_of_table
 from offline_prompts_learners import product
-from offline_prompts_learners.product.server.deciding import Plan
+from offline_prompts_learners.product.server.deciding import Decider, Plan
 
 OURS = "serve and learn"
 _WEEKS = 8
@@ -42,7 +42,8 @@ def run_loop(job: Job) -> dict[str, Any]:
     if job["method"] == OURS:
         runs = [_our_choices(weeks, job["seed"])]
     else:
-        runs = [_rivals_choices(rival, weeks, only_clicks, job["seed"]) for rival in RIVALS[job["method"]]]
+        _, first = decide(Decider(None, _plan(weeks)), weeks[0], job["seed"])
+        runs = [_rivals_choices(rival, weeks, first, only_clicks, job["seed"]) for rival in RIVALS[job["method"]]]
     ideal = sum(week.ideal.sum() for week in weeks)
     uniform = sum(np.mean(week.mean, axis=1, where=week.allowed).sum() for week in weeks)
     earned = [
@@ -52,11 +53,15 @@ def run_loop(job: Job) -> dict[str, Any]:
     return {"regrets": [float(ideal - one) for one in earned], "uniform": float(ideal - uniform)}
 
 
+def _plan(weeks: list[Week]) -> Plan:
+    return Plan(prompt_names(weeks[0].mean.shape[1]))
+
+
 def _our_choices(weeks: list[Week], seed: int) -> list[np.ndarray]:
     """Each week's policy is learned with no setting, and is shipped whatever its verdict."""
     chosen, chooser = [], None
     with tempfile.TemporaryDirectory() as name:
-        server = SimulatedServer(Path(name) / "logs", Plan(prompt_names(weeks[0].mean.shape[1])), seed)
+        server = SimulatedServer(Path(name) / "logs", _plan(weeks), seed)
         for number, week in enumerate(weeks):
             if number:
                 server.log_until(number * DAYS_A_WEEK)
@@ -65,8 +70,10 @@ def _our_choices(weeks: list[Week], seed: int) -> list[np.ndarray]:
     return chosen
 
 
-def _rivals_choices(rival: Rival, weeks: list[Week], only_clicks: bool, seed: int) -> list[np.ndarray]:
-    """Users keep their draw for a week, as they keep ours."""
+def _rivals_choices(
+    rival: Rival, weeks: list[Week], first: np.ndarray, only_clicks: bool, seed: int
+) -> list[np.ndarray]:
+    """Every method starts with the same even test, the choices `first`. Users then keep each draw for a week."""
     rng = np.random.default_rng([seed, 1])
     features = pd.get_dummies(pd.concat([week.attributes for week in weeks]), dtype=float)
     features = ((features - features.mean()) / features.std()).assign(constant=1).to_numpy()
@@ -74,12 +81,11 @@ def _rivals_choices(rival: Rival, weeks: list[Week], only_clicks: bool, seed: in
     logged: list[Seen] = []
     arrivals: list[np.ndarray] = []
     for number, (week, obs) in enumerate(zip(weeks, np.split(features, len(weeks)), strict=True)):
-        weights = week.allowed.astype(float)
+        weights, action = week.allowed.astype(float), first
         if number:
-            weights = rival(
-                _seen(logged, np.concatenate(arrivals) < number * DAYS_A_WEEK, only_clicks), number, obs, week.allowed
-            )
-        action = sample_actions(weights, rng.random(week.user.max() + 1)[week.user])
+            seen = _seen(logged, np.concatenate(arrivals) < number * DAYS_A_WEEK, only_clicks)
+            weights = rival(seen, number, obs, week.allowed)
+            action = sample_actions(weights, rng.random(week.user.max() + 1)[week.user])
         propensity = weights[np.arange(len(obs)), action] / weights.sum(1)
         chosen.append(action)
         logged.append(Seen(np.full(len(obs), number), obs, action, propensity, week.reward(action)))

@@ -20,8 +20,21 @@ def prompt_names(count: int) -> list[str]:
     return [f"p{place}" for place in range(count)]
 
 
+def decide(decider: Decider, week: Week, salt: int) -> tuple[list[Any], np.ndarray]:
+    """Each request's decision, and its prompt's place in the plan's list. `salt` gives each run other keys."""
+    names = np.array(decider.plan.listed)
+    asked = zip(week.attributes.to_dict("records"), week.user.tolist(), week.allowed, strict=True)
+    decisions: list[Any] = decider.decide(
+        [
+            decider.read(attributes, f"{salt}-{user}", None if allowed.all() else names[allowed].tolist())
+            for attributes, user, allowed in asked
+        ]
+    )
+    return decisions, pd.Index(names).get_indexer(pd.Index([decision["prompt"] for decision in decisions]))
+
+
 class SimulatedServer:
-    """Decides as `serve` does, and writes the same log folder. `salt` gives each run other keys."""
+    """Decides as `serve` does, and writes the same log folder."""
 
     def __init__(self, folder: Path, plan: Plan, salt: int) -> None:
         self.folder = folder
@@ -34,15 +47,7 @@ class SimulatedServer:
     def serve(self, week: Week, chooser: Chooser | None) -> np.ndarray:
         """Each request's prompt, by its place in the plan's list."""
         decider = Decider(chooser, self._plan)
-        names = np.array(self._plan.listed)
-        asked = zip(week.attributes.to_dict("records"), week.user.tolist(), week.allowed, strict=True)
-        decisions: list[Any] = decider.decide(
-            [
-                decider.read(attributes, f"{self._salt}-{user}", None if allowed.all() else names[allowed].tolist())
-                for attributes, user, allowed in asked
-            ]
-        )
-        action = pd.Index(names).get_indexer(pd.Index([decision["prompt"] for decision in decisions]))
+        decisions, action = decide(decider, week, self._salt)
         events = [(week.day[0], record(POLICY, decider.description))]
         outcomes = zip(decisions, week.day, week.reward(action).tolist(), week.arrival, strict=True)
         for number, (decision, day, reward, arrival) in enumerate(outcomes, self._decisions):
