@@ -15,11 +15,13 @@ import pytest
 from helpers import SMALL_LLM
 
 import offline_prompts as op
+from offline_prompts.movies.world import World
 from offline_prompts.tables import read_table
 from offline_prompts.tables.goal import Goal
 from offline_prompts_baselines.bench import bench
 from offline_prompts_baselines.experiments.experiment import Options
 from offline_prompts_baselines.experiments.paper import rivals
+from offline_prompts_baselines.experiments.sweep import sweep
 from offline_prompts_learners import load_policy
 from offline_prompts_learners.product import Chooser, evaluate_logs, rollback, score
 
@@ -90,8 +92,15 @@ def test_later_models_predict_as_they_did(name):
     assert load_policy(STORED / name).model.predict(expected["obs"]) == pytest.approx(expected["q"], abs=1e-4)
 
 
-def test_a_world_of_version_1():
-    env = gym.make("OfflinePrompts/MovieDesc-v0", world=V1 / "world")
+def test_a_policy_of_version_5_keeps_the_most_that_doubt_may_take():
+    assert load_policy(STORED / "v5" / "doubt").probs(np.zeros((1, 0)))[0] == pytest.approx([0.95, 0.05])
+
+
+@pytest.mark.parametrize(("folder", "is_raw"), [("v1", False), ("v5", True)])
+def test_worlds_of_versions_1_and_2(folder, is_raw):
+    recipe = World.load(STORED / folder / "world").recipe
+    assert (recipe.chat_template, recipe.half_stars_dislike) == (not is_raw, is_raw)
+    env = gym.make("OfflinePrompts/MovieDesc-v0", world=STORED / folder / "world")
     logs = op.collect(env, 20)
     assert logs.sentence.tolist() == EXPECTED["world/sentence"].tolist()
     for name in ("obs", "reward", "sentence_embedding"):
@@ -118,6 +127,15 @@ def test_benchmark_results_of_version_1_are_not_run_again(tmp_path):
     old, new = ((folder / "default.md").read_text("utf-8").splitlines() for folder in (V1 / "bench", tmp_path))
     del old[1], new[1]  # The rule under the header, whose length is that of the longest name.
     assert [line.split() for line in new[: len(old)]] == [line.split() for line in old]
+
+
+def test_benchmark_results_of_version_2_are_used_or_kept(tmp_path):
+    path = Path(shutil.copy(STORED / "v5" / "bench" / "runs.jsonl", tmp_path))
+    old = path.read_text("utf-8")
+    row = json.loads(old)
+    assert sweep(lambda job: {"new": 1}, [row["job"]], path, workers=1, any_code=True) == [row["result"]]
+    assert sweep(lambda job: {"new": 1}, [row["job"]], path, workers=1) == [{"new": 1}]
+    assert path.read_text("utf-8").startswith(old)
 
 
 def test_a_log_folder_and_a_policy_with_doubt_and_a_history(tmp_path):

@@ -75,19 +75,41 @@ def test_a_prompt_added_later_is_tried_until_it_can_be_judged(rate, is_still_tri
     assert (found["new"] > 0.1) == is_still_tried and found["b"] == pytest.approx(0.0125 / 3)
 
 
-@given(st.integers(0, 10**6), st.floats(0, 1))
-def test_doubts_probabilities_are_its_formula(seed, epsilon):
+def test_a_personalised_policy_explores_less_once_a_policy_has_run():
+    """Each plan has two best prompts, so the doubt between them never ends."""
+    rng = np.random.default_rng(0)
+
+    def period(first_choice):
+        plan, other = rng.integers(2, size=6000), rng.integers(4, size=6000)
+        prompt = np.where(rng.random(6000) < first_choice, 2 * plan, other)
+        propensity = (1 - first_choice) / 4 + first_choice * (prompt == 2 * plan)
+        reward = rng.random(6000) < 0.3 + 0.3 * (prompt // 2 == plan)
+        return pd.DataFrame({"user_plan": np.array(["free", "pro"])[plan], "prompt": prompt, "reward": reward}).assign(
+            propensity=propensity
+        )
+
+    def most_explored(*periods):
+        probs = learn(pd.concat(periods)).chooser.probs(pd.DataFrame({"user_plan": ["free", "pro"]}))
+        return 1 - probs.max(1).min()
+
+    test = period(0)
+    assert most_explored(test) == pytest.approx(1 - 0.95 * 0.8 - 0.05 / 4, abs=1e-4)
+    assert most_explored(test, period(0.8)) == pytest.approx(1 - 0.9875 * 0.95 - 0.0125 / 4, abs=1e-4)
+
+
+@given(st.integers(0, 10**6), st.floats(0, 1), st.sampled_from([0.05, 0.2]))
+def test_doubts_probabilities_are_its_formula(seed, epsilon, most):
     rng = np.random.default_rng(seed)
     score, error, untried = rng.normal(size=5), rng.random(5) * rng.choice([0.1, 3]), rng.random(5) < 0.3
     allowed = (rng.random(5) < 0.7) | (np.arange(5) == 0)
     model = PromptMeans(torch.tensor(score), 0.0, 0)
-    policy = EpsilonGreedyPolicy(model, epsilon, doubt=Doubt(torch.tensor(error), torch.tensor(untried)))
+    policy = EpsilonGreedyPolicy(model, epsilon, doubt=Doubt(torch.tensor(error), torch.tensor(untried), most))
 
     best = np.where(allowed, score, -np.inf).argmax()
     chance = ndtr(-2 * (score[best] - score) / np.hypot(error, error[best])) * allowed * (np.arange(5) != best)
     odds = chance / (1 - chance)
     others = odds / (1 + odds.sum())
-    others *= 0.2 / max(0.2, others.sum())
+    others *= most / max(most, others.sum())
     others += 0.1 * (untried & allowed) / max(1, (untried & allowed).sum())
     others[best] += 1 - others.sum()
     expected = (1 - epsilon) * others + epsilon * allowed / allowed.sum()

@@ -16,7 +16,7 @@ import safetensors.numpy
 
 VERSIONS = {
     "logs": 3,
-    "policy": 4,
+    "policy": 5,
     "world": 2,
     "featuriser": 4,
     "scorer": 2,

@@ -16,6 +16,8 @@ from offline_prompts_learners.methods.cross_fitting import StandIns
 _UNIFORM_AT_FIRST = 0.05  # Enough for later logs to judge another policy.
 # Once a policy has run, this only keeps every prompt in view. Under 1%, one would pass for withheld.
 _UNIFORM_LATER = 0.0125
+# New contexts keep coming, so the doubt about single ones never ends, and only this share bounds its cost.
+_FOR_RIVALS_IN_CONTEXT_LATER = 0.05
 _ROWS_TO_HAVE_BEEN_TRIED = 20  # For each prompt. With fewer, some have none by chance.
 _CONTEXTS = 512
 
@@ -40,12 +42,11 @@ class Exploring:
         on_average = to_tensor(table.ranking_variances(), data.device).clamp(max=float(data.reward_scaler.scale) ** 2)
         in_context, between_contexts = _models_variances(study, stand_ins)
         personalised = torch.maximum(on_average, in_context)
-        return cls(
-            _UNIFORM_LATER if study.policy_has_run else _UNIFORM_AT_FIRST,
-            # One prompt for everyone may also be wrong because contexts differ, by too little to be sure of yet.
-            Doubt((personalised + between_contexts).sqrt(), untried),
-            Doubt(personalised.sqrt(), untried),
-        )
+        # One prompt for everyone may also be wrong because contexts differ, by too little to be sure of yet.
+        single = Doubt((personalised + between_contexts).sqrt(), untried)
+        if study.policy_has_run:
+            return cls(_UNIFORM_LATER, single, Doubt(personalised.sqrt(), untried, _FOR_RIVALS_IN_CONTEXT_LATER))
+        return cls(_UNIFORM_AT_FIRST, single, Doubt(personalised.sqrt(), untried))
 
 
 def _added_later(table: ABTable) -> np.ndarray:
