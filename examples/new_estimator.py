@@ -17,7 +17,8 @@ class SwitchDR(CreditLearner):
         q = problem.rewards(problem.tensor(model.predict(problem.logs.obs)))
 
         def credit(batch):
-            guess, weight = q[batch.rows[:, None], batch.prompts], batch.chosen / batch.propensity
+            guess = q[batch.rows[:, None], batch.prompts]
+            weight = batch.chosen / batch.propensity
             return guess + (weight * batch.probs <= self.threshold) * weight * (batch.reward - guess)
 
         return credit

@@ -46,7 +46,9 @@ class _Trials:
     def __init__(self, objective: Objective, bounds: Bounds, seed: int) -> None:
         if not all(low < high for low, high in bounds.values()):
             raise ValueError("each parameter's bounds must be (low, high), with low below high")
-        self.objective, self.bounds, self.rng = objective, bounds, np.random.default_rng(seed)
+        self.objective = objective
+        self.bounds = bounds
+        self.rng = np.random.default_rng(seed)
         self.done: list[tuple[dict[str, Any], float]] = []
 
     def at(self, point: np.ndarray) -> dict[str, Any]:
@@ -89,12 +91,16 @@ def spsa(
     point = np.array(
         [0.5 if start is None else (start[name] - low) / (high - low) for name, (low, high) in bounds.items()]
     )
-    previous, count, squares = np.zeros(len(point)), 0, 0.0
+    previous = np.zeros(len(point))
+    count = 0
+    squares = 0.0
     for iteration in range(1, iterations + 1):
         gradient = np.zeros(len(point))
         for _ in range(batch):
-            shift, shared = trials.rng.choice([-1, 1], len(point)) * perturbation / iteration**0.101, trials.new_seed()
-            up, down = np.clip(point + shift, 0, 1), np.clip(point - shift, 0, 1)
+            shift = trials.rng.choice([-1, 1], len(point)) * perturbation / iteration**0.101
+            shared = trials.new_seed()
+            up = np.clip(point + shift, 0, 1)
+            down = np.clip(point - shift, 0, 1)
             gradient += (trials.run(trials.at(up), shared) - trials.run(trials.at(down), shared)) / (up - down) / batch
         squares += float(gradient @ gradient)
         point = np.clip(
@@ -109,15 +115,14 @@ def grid_search(
     objective: Objective, grid: Mapping[str, Sequence[Any]], budget: int = 50, *, theta: float = 2.0, seed: int = 0
 ) -> Search:
     """Interval estimation: after a run at each point, runs the one with the highest mean + theta * standard error."""
-    points, trials = (
-        [dict(zip(grid, values, strict=True)) for values in product(*grid.values())],
-        _Trials(objective, {}, seed),
-    )
+    points = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
+    trials = _Trials(objective, {}, seed)
     if budget < len(points):
         raise ValueError(f"budget must be at least the grid's {len(points)} points")
     results = [[trials.run(point)] for point in points]
     for extra in range(budget - len(points)):
-        means, counts = np.array([np.mean(runs) for runs in results]), np.array([len(runs) for runs in results])
+        means = np.array([np.mean(runs) for runs in results])
+        counts = np.array([len(runs) for runs in results])
         # The noise is pooled over points. Until runs repeat, the spread between points stands in for it.
         noise = np.sqrt((means.var() + sum(len(runs) * np.var(runs) for runs in results)) / (extra + 1))
         index = int(np.argmax(means + theta * noise / np.sqrt(counts)))
@@ -138,7 +143,8 @@ def response_surface(
     standard deviation `rho` ("excitation"). `rho` is a share of each range.
     """
     one_of("sampling", sampling, "greedy", "deviation", "excitation")
-    trials, size = _Trials(objective, bounds, seed), len(bounds)
+    trials = _Trials(objective, bounds, seed)
+    size = len(bounds)
 
     def features(point: np.ndarray) -> np.ndarray:
         return np.outer(np.append(point, 1), np.append(point, 1))[np.triu_indices(size + 1)]

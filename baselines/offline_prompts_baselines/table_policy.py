@@ -15,8 +15,11 @@ class TablePolicy:
     """Shows the policy each observation as the raw attributes that `offline-prompts collect` writes."""
 
     def __init__(self, policy: str | Path | Chooser, env: Any) -> None:
-        self.chooser, env = policy if isinstance(policy, Chooser) else Chooser.load(policy), env.unwrapped
-        self.user_dim, self.n_prompts, world = env.user_dim, env.n_prompts, getattr(env.contexts, "world", None)
+        self.chooser = policy if isinstance(policy, Chooser) else Chooser.load(policy)
+        env = env.unwrapped
+        self.user_dim = env.user_dim
+        self.n_prompts = env.n_prompts
+        world = getattr(env.contexts, "world", None)
         self.titles = world and {query.tobytes(): title for query, title in zip(world.query, world.titles, strict=True)}
         self.place = pd.Index(env.prompts.text or map(str, range(env.n_prompts))).get_indexer(self.chooser.prompts)
         if (self.place < 0).any():

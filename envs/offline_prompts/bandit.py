@@ -139,7 +139,8 @@ def checked_probs(policy: Policy | None, obs: np.ndarray, n_prompts: int, **more
     """The policy's probabilities, verified. None is the uniform policy."""
     if policy is None:
         return np.full((len(obs), n_prompts), 1 / n_prompts)
-    probs, name = np.asarray(policy.probs(obs, **more)), type(policy).__name__
+    probs = np.asarray(policy.probs(obs, **more))
+    name = type(policy).__name__
     if probs.shape != (len(obs), n_prompts):
         raise ValueError(f"{name}.probs gave shape {probs.shape}, not {(len(obs), n_prompts)}")
     bad = ~((abs(probs.sum(1) - 1) < 1e-3) & (probs.min(1) >= 0))

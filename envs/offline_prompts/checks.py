@@ -58,7 +58,8 @@ def require_finite_features(name: str, values: np.ndarray) -> None:
 
 
 def distinct_texts(name: str, texts: Iterable[str]) -> list[str]:
-    listed, seen = [] if isinstance(texts, str) else list(texts), set()
+    listed = [] if isinstance(texts, str) else list(texts)
+    seen = set()
     if not listed:
         raise ValueError(f"{name} must be a list of at least one string")
     for row, text in enumerate(listed):

@@ -22,12 +22,17 @@ class _View:
 
     def __init__(self, bandit: Bandit, render_mode: str | None) -> None:
         one_of("render_mode", render_mode, None, "ansi")
-        self.bandit, self.render_mode = bandit, render_mode
-        self.contexts, self.prompts = bandit.contexts, bandit.prompts
-        self.generator, self.simulator = bandit.generator, bandit.simulator
+        self.bandit = bandit
+        self.render_mode = render_mode
+        self.contexts = bandit.contexts
+        self.prompts = bandit.prompts
+        self.generator = bandit.generator
+        self.simulator = bandit.simulator
         rng = np.random.default_rng(0)
         one = bandit.contexts(1, rng)
-        self.n_prompts, self.user_dim, self.query_dim = bandit.n_prompts, one.user.shape[1], one.query.shape[1]
+        self.n_prompts = bandit.n_prompts
+        self.user_dim = one.user.shape[1]
+        self.query_dim = one.query.shape[1]
         self.sentence_dim = bandit.sentence_dim or self.generator(one.query, np.zeros(1, int), rng).embedding.shape[1]
         self._box = gym.spaces.Box(-_BOUND, _BOUND, (self.user_dim + self.query_dim,), np.float32)
         self._shown: Contexts | None = None
@@ -45,7 +50,8 @@ class _View:
             actions = actions if None in places else np.array(places)
         respond: Any = self.bandit.respond_to_text if actions.dtype == object else self.bandit.respond
         sentences, _, reward = respond(contexts, actions, rng)
-        self._shown, self._outcome = contexts, (actions, sentences, reward)
+        self._shown = contexts
+        self._outcome = (actions, sentences, reward)
         return sentences, reward
 
     @cached_property
@@ -55,7 +61,8 @@ class _View:
     def _describe(self) -> list[str]:
         if self._shown is None:
             raise gym.error.ResetNeeded("call reset before render")
-        contexts, texts = self._shown, []
+        contexts = self._shown
+        texts = []
         for row in range(len(contexts.user)):
             user = contexts.user[row].round(2) if contexts.user_id is None else contexts.user_id[row]
             query = contexts.query[row].round(2) if contexts.query_text is None else contexts.query_text[row]
@@ -85,7 +92,8 @@ class PromptEnv(_View, gym.Env):
 
     def __init__(self, bandit: Bandit, render_mode: str | None = None) -> None:
         super().__init__(bandit, render_mode)
-        self.observation_space, self.action_space = self._box, gym.spaces.Discrete(self.n_prompts)
+        self.observation_space = self._box
+        self.action_space = gym.spaces.Discrete(self.n_prompts)
         # `gymnasium.make` replaces this spec. It lets an env built by hand be made again, as `check_env` does.
         self.spec = EnvSpec("OfflinePrompts/Custom-v0", "offline_prompts:PromptEnv", kwargs={"bandit": bandit})
         self._row = 0
@@ -98,7 +106,8 @@ class PromptEnv(_View, gym.Env):
             self._hold(self.bandit.pick(options, 1, self.np_random))
         elif seed is not None or self._row >= len(self._obs):
             self._hold(self.contexts(_BLOCK, self.np_random))
-        self._shown, self._outcome = self._block.take(slice(self._row, self._row + 1)), None
+        self._shown = self._block.take(slice(self._row, self._row + 1))
+        self._outcome = None
         blank = np.zeros(self.sentence_dim, np.float32)
         return self._obs[self._row].copy(), {"sentence": "", "sentence_embedding": blank, **self._infos[self._row]}
 
@@ -152,7 +161,8 @@ class PromptVectorEnv(_View, VectorEnv):
         self.num_envs = num_envs
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         self.metadata = {**self.metadata, "autoreset_mode": self.autoreset_mode}
-        self.single_observation_space, self.single_action_space = self._box, gym.spaces.Discrete(self.n_prompts)
+        self.single_observation_space = self._box
+        self.single_action_space = gym.spaces.Discrete(self.n_prompts)
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
 
@@ -160,13 +170,15 @@ class PromptVectorEnv(_View, VectorEnv):
         super().reset(seed=seed)
         # Episodes end together, so Gymnasium's mask of those to reset says nothing.
         asked = {name: value for name, value in (options or {}).items() if name != "reset_mask"}
-        n, rng = self.num_envs, self.np_random
+        n = self.num_envs
+        rng = self.np_random
         self._shown = self._waiting = self.bandit.pick(asked, n, rng) if asked else self.contexts(n, rng)
         self._outcome = None
         return self._waiting.obs, self._info(self._waiting, Sentences(np.zeros((n, self.sentence_dim))))
 
     def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict]:
-        ended, going = np.ones(self.num_envs, bool), np.zeros(self.num_envs, bool)
+        ended = np.ones(self.num_envs, bool)
+        going = np.zeros(self.num_envs, bool)
         if self._shown is None or (self._outcome and self.autoreset_mode is AutoresetMode.DISABLED):
             raise gym.error.ResetNeeded("call reset before step")
         if self._outcome and self.autoreset_mode is AutoresetMode.NEXT_STEP:

@@ -12,7 +12,8 @@ from offline_prompts.logs import MAX_TABULATED, LoggedDataset, TabulatedPolicy
 from offline_prompts.wrappers import bandit_of
 
 # Separate random streams, so that a policy is never evaluated on its training contexts, even under the same seed.
-_COLLECT, _EVALUATE = 1, 2
+_COLLECT = 1
+_EVALUATE = 2
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Evaluation:
 def collect(env: Any, n: int, policy: Any = None, seed: int = 0) -> LoggedDataset:
     """Logs `n` rounds of `policy`; None is the uniform policy. The env's own random state is left alone."""
     bandit, contexts, rng = _start(env, policy, n, seed, _COLLECT)
-    prompts, propensity = bandit.prompts, None
+    prompts = bandit.prompts
+    propensity = None
     if isinstance(policy, TextPolicy):
         texts, (sentences, expected, reward) = _write(bandit, contexts, policy, rng)
         prompts, action = _with_texts(bandit, texts)
@@ -73,7 +75,8 @@ def evaluate(env: Any, policy: Any, n: int = 10_000, seed: int = 0) -> Evaluatio
         value = np.empty(n)
     if bandit.values is None:
         return Evaluation(float(value.mean()), float(value.std() / np.sqrt(n)))
-    best, by_prompt = np.empty(n), np.zeros(bandit.n_prompts)
+    best = np.empty(n)
+    by_prompt = np.zeros(bandit.n_prompts)
     for rows in chunks(n, bandit.n_prompts):
         part = contexts.take(rows)
         values = bandit.values(part)
@@ -81,7 +84,9 @@ def evaluate(env: Any, policy: Any, n: int = 10_000, seed: int = 0) -> Evaluatio
             value[rows] = np.einsum("na,na->n", _probs(bandit, part, policy), values)
         best[rows] = values.max(1)
         by_prompt += values.sum(0, dtype=float) / n
-    mean, uniform, optimal = float(value.mean()), float(by_prompt.mean()), float(best.mean())
+    mean = float(value.mean())
+    uniform = float(by_prompt.mean())
+    optimal = float(best.mean())
     optimality = (mean - uniform) / (optimal - uniform) if optimal - uniform > 1e-5 * abs(best).mean() else None
     return Evaluation(mean, float(value.std() / np.sqrt(n)), optimality, uniform, float(by_prompt.max()), optimal)
 
@@ -108,9 +113,11 @@ def _act(
     bandit: Bandit, contexts: Contexts, policy: Policy | None, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray, Policy | None]:
     """The actions, their propensities, and the policy as logs can hold it: learners have no `info` to give it."""
-    n, size = len(contexts.user), bandit.n_prompts
+    n = len(contexts.user)
+    size = bandit.n_prompts
     draws = rng.random(n)
-    action, propensity = (draws * size).astype(np.int64), np.full(n, 1 / size)
+    action = (draws * size).astype(np.int64)
+    propensity = np.full(n, 1 / size)
     if policy is None:
         return action, propensity, None
     needs_info = asks_for_info(policy.probs)

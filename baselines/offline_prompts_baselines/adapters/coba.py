@@ -18,7 +18,8 @@ class Coba:
         # A last entry too small to matter keeps prompts with equal embeddings apart.
         self.actions = [(*row, index * 1e-12) for index, row in enumerate(env.unwrapped.prompts.embedding.tolist())]
         self.index = {action: index for index, action in enumerate(self.actions)}
-        self.propensity, self.extras = 1.0, dict[str, Any]()
+        self.propensity = 1.0
+        self.extras = dict[str, Any]()
 
     def act(self, obs: np.ndarray) -> int:
         action, self.propensity, self.extras = self.learner.predict(obs.tolist(), self.actions)

@@ -19,10 +19,13 @@ class MABWiser:
     ) -> None:
         from mabwiser.mab import MAB, LearningPolicy
 
-        self.embedding, self.batch_size, self.quantile = env.unwrapped.prompts.embedding, batch_size, warm_start
+        self.embedding = env.unwrapped.prompts.embedding
+        self.batch_size = batch_size
+        self.quantile = warm_start
         self.fingerprint = Fingerprint.of(env.unwrapped.prompts)
         self.mab = MAB(list(range(len(self.embedding))), policy or LearningPolicy.LinUCB(), seed=seed)
-        self.rng, self.fitted = np.random.default_rng(seed), False
+        self.rng = np.random.default_rng(seed)
+        self.fitted = False
         self.pending: list[tuple[int, float, np.ndarray]] = []
 
     def act(self, obs: np.ndarray) -> int:
@@ -35,7 +38,8 @@ class MABWiser:
             self.mab.partial_fit(np.array(actions), np.array(rewards), self._contexts(contexts))
             if self.quantile is not None and not self.fitted:
                 self.mab.warm_start(dict(enumerate(self.embedding.tolist())), self.quantile)
-            self.pending, self.fitted = [], True
+            self.pending = []
+            self.fitted = True
 
     def _contexts(self, rows: Any) -> np.ndarray | None:
         return np.pad(np.array(rows, float), ((0, 0), (0, 1)), constant_values=1) if self.mab.is_contextual else None

@@ -30,7 +30,8 @@ class VowpalWabbit:
         # Parsing the prompts costs more than scoring them, so it is done once. Unlike the examples from `parse`,
         # which must all be handed back together, these are freed when Python drops them.
         self.examples = [self.vw.example(line) for line in self.lines]
-        self.rng, self.propensity = np.random.default_rng(seed), 1.0
+        self.rng = np.random.default_rng(seed)
+        self.propensity = 1.0
 
     def probs(self, obs: np.ndarray) -> np.ndarray:
         return np.array([self.vw.predict([self._shared(row), *self.examples]) for row in obs])

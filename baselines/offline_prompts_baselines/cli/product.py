@@ -131,7 +131,8 @@ def learn(
     columns |= {"encoder": encoder} if encoder else {}
     columns |= {"prompts": read_lines(prompts), "retired": retired, "control": control, "against": against}
     learned = product.learn(logs, out, explore=explore, seed=seed, force=force, **columns)
-    report, best = learned.report, learned.chooser.prompts[learned.report.best_single]
+    report = learned.report
+    best = learned.chooser.prompts[learned.report.best_single]
     if json:
         in_words = {"summary": learned.summary, "notes": learned.notes}
         return show_json(_as_json(report) | {"best_single": best, "version": learned.chooser.version} | in_words)

@@ -51,7 +51,8 @@ def run_alarms(job: Job) -> dict[str, Any]:
 
     table["reward"] *= skewed(1.0) if "spend" in case else 1
     table["latency"] = skewed(0.5) * np.where(live, case.get("slower", 1), 1)
-    alarms, calls = [], []
+    alarms = []
+    calls = []
     for today in range(1, job["days"] + 1):
         so_far = table.assign(reward=table["reward"].where(arrival < today))[day < today]
         status = product.monitor(so_far, guardrail="latency" if "slower" in case else None)

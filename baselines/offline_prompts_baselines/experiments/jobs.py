@@ -66,7 +66,9 @@ def _warm_up() -> None:
 
 def _learn(job: Job) -> dict[str, Any]:
     _warm_up()
-    env, method, seed = env_of(*key_of(job)), job["method"], job["seed"] + 1000 * job.get("run", 0)
+    env = env_of(*key_of(job))
+    method = job["method"]
+    seed = job["seed"] + 1000 * job.get("run", 0)
     logs = logs_of(*key_of(job), job["collected"])[: job["rows"]] if "rows" in job else None
     result: dict[str, Any] = {}
     started = time.process_time()
@@ -120,9 +122,11 @@ class _Wrong:
 
 def _estimate(job: Job) -> dict[str, Any]:
     """Learns a policy on half the rows, and estimates its value on the other half in every way."""
-    env, (train, test) = env_of(*key_of(job)), logs_of(*key_of(job), 2 * job["rows"]).split(0.5)
+    env = env_of(*key_of(job))
+    (train, test) = logs_of(*key_of(job), 2 * job["rows"]).split(0.5)
     model = learners.RewardModel("bilinear", "sentence").fit(train)
-    policy, evaluator = learners.EpsilonGreedyPolicy(model), learners.Evaluator(test, seed=job["seed"])
+    policy = learners.EpsilonGreedyPolicy(model)
+    evaluator = learners.Evaluator(test, seed=job["seed"])
     with patch.dict(learners.ESTIMATORS, {name: find(name) for name in job.get("estimators", ())}):
         estimates = {name: evaluator.value(policy, name) for name in learners.ESTIMATORS}
     selection = evaluator.models.selection()  # It would select the same again.
@@ -133,7 +137,8 @@ def _estimate(job: Job) -> dict[str, Any]:
 
 
 def _online(job: Job) -> dict[str, Any]:
-    env, settings = env_of(*key_of(job)), dict(job["settings"])
+    env = env_of(*key_of(job))
+    settings = dict(job["settings"])
     if settings.pop("generator", False):
         settings["generator"] = env.generator
     if job["method"] == "MABWiser":

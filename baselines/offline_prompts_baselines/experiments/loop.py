@@ -59,7 +59,8 @@ def _plan(weeks: list[Week]) -> Plan:
 
 def _our_choices(weeks: list[Week], seed: int) -> list[np.ndarray]:
     """Each week's policy is learned with no setting, and is shipped whatever its verdict."""
-    chosen, chooser = [], None
+    chosen = []
+    chooser = None
     with tempfile.TemporaryDirectory() as name:
         server = SimulatedServer(Path(name) / "logs", _plan(weeks), seed)
         for number, week in enumerate(weeks):
@@ -81,7 +82,8 @@ def _rivals_choices(
     logged: list[Seen] = []
     arrivals: list[np.ndarray] = []
     for number, (week, obs) in enumerate(zip(weeks, np.split(features, len(weeks)), strict=True)):
-        weights, action = week.allowed.astype(float), first
+        weights = week.allowed.astype(float)
+        action = first
         if number:
             seen = _seen(logged, np.concatenate(arrivals) < number * DAYS_A_WEEK, only_clicks)
             weights = rival(seen, number, obs, week.allowed)

@@ -20,14 +20,17 @@ def lines(
     crosses: dict[tuple[str, str, Any], float] | None = None,
 ) -> None:
     """A panel for each "panel", and a line over "x" for each "method". `crosses` marks (panel, method, x) values."""
-    panels, methods = runs["panel"].unique(), list(runs["method"].unique())
+    panels = runs["panel"].unique()
+    methods = list(runs["method"].unique())
     figure = Figure((4.4 * len(panels) + 2.4, 4), layout="constrained")
-    axes, handles = figure.subplots(1, len(panels), sharey=even, squeeze=False)[0], {}
+    axes = figure.subplots(1, len(panels), sharey=even, squeeze=False)[0]
+    handles = {}
     for ax, panel in zip(axes, panels, strict=True):
         shown = runs[runs["panel"] == panel]
         xs = sorted(shown["x"].unique())
         for method, own in shown.groupby("method", sort=False):
-            number, by_x = methods.index(method), own.groupby("x")[y]
+            number = methods.index(method)
+            by_x = own.groupby("x")[y]
             mean, margin = np.array([mean_and_margin(values.tolist()) for _, values in by_x]).T
             at = [xs.index(x) if even else x for x in by_x.groups]
             style: dict[str, Any] = {"color": f"C{number % 10}", "linestyle": ("-", "--", ":")[number // 10 % 3]}

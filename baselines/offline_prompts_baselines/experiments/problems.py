@@ -41,7 +41,8 @@ def _table(problem: str) -> ReplayTable:
 
 @lru_cache(1)
 def logs_of(problem: str, seed: int, rows: int) -> op.LoggedDataset:
-    env, policy = env_of(problem, seed), logging_policy_of(problem, seed, rows)
+    env = env_of(problem, seed)
+    policy = logging_policy_of(problem, seed, rows)
     if not isinstance(policy, SoftmaxPolicy):
         return op.collect(env, rows, policy, seed)
     # Tabulated, as in logs that were saved, so that a learner's time does not include the logging network's.
@@ -52,7 +53,8 @@ def logs_of(problem: str, seed: int, rows: int) -> op.LoggedDataset:
 
 @lru_cache(1)
 def logging_policy_of(problem: str, seed: int, rows: int) -> Any:
-    env, kind = env_of(problem, seed), json.loads(problem).get("logging", "uniform")
+    env = env_of(problem, seed)
+    kind = json.loads(problem).get("logging", "uniform")
     if kind == "regression":
         # The paper's 10,000 rows (section 6.1), or fewer behind the tiny logs of a quick run.
         return regression_logging(env, rows=min(10_000, 2 * rows), seed=seed)
@@ -67,7 +69,8 @@ def logging_policy_of(problem: str, seed: int, rows: int) -> Any:
 
 class _Recorder:
     def __init__(self, policy: op.Policy) -> None:
-        self.policy, self.given = policy, list[np.ndarray]()
+        self.policy = policy
+        self.given = list[np.ndarray]()
 
     def probs(self, obs: np.ndarray) -> np.ndarray:
         self.given.append(self.policy.probs(obs))

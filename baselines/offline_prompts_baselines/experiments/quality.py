@@ -54,10 +54,12 @@ def _estimates(options: Options) -> Labelled:
 
 
 def _summarise_estimates(runs: pd.DataFrame, figure: Path) -> pd.DataFrame:
-    rows, truth = {}, runs["truth"].to_numpy()
+    rows = {}
+    truth = runs["truth"].to_numpy()
     for name in runs["estimates"].iloc[0]:
         lower, value, upper = np.array([estimates[name] for estimates in runs["estimates"]]).T
-        covered, error = np.mean((lower <= truth) & (truth <= upper)), value - truth
+        covered = np.mean((lower <= truth) & (truth <= upper))
+        error = value - truth
         rows[name] = [
             f"{np.sqrt(np.mean(error**2)):.3f}",
             f"{error.mean():+.3f}",

@@ -55,7 +55,8 @@ def summarise(runs: pd.DataFrame, figure: Path) -> pd.DataFrame:
     known = runs[runs["method"] == _REFERENCE].assign(method=_BEST_LOGGED, value=lambda part: part["best_logged"])
     runs = pd.concat([runs, known]).assign(regret=lambda part: part["best_single"] - part["value"])
     runs.loc[np.isclose(runs["best_single"], runs["value"], rtol=_ROUNDING, atol=0), "regret"] = 0.0
-    cells, ratios = {}, {}
+    cells = {}
+    ratios = {}
     for (table, rows), part in runs.groupby(["table", "rows"], sort=False):
         regret = part.pivot(index="seed", columns="method", values="regret")[part["method"].unique()]
         reference = regret[_REFERENCE].mean()

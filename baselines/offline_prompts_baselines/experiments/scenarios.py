@@ -78,7 +78,8 @@ def no_effect(rng: np.random.Generator) -> Scenario:
 
 
 def _sticky(rng: np.random.Generator, effect: np.ndarray) -> Scenario:
-    rows, users = 4000, 500
+    rows = 4000
+    users = 500
     activity = rng.pareto(2.5, users) + 0.3
     user = rng.choice(users, rows, p=activity / activity.sum())
     features = {"user_age": rng.integers(16, 80, users)[user], "user_spend": rng.gamma(2, 30, users).round(2)[user]}
@@ -142,12 +143,15 @@ def withheld(rng: np.random.Generator) -> Scenario:
 def adaptive(rng: np.random.Generator) -> Scenario:
     """Thompson sampling over five close prompts, updated every 100 rows, with each kept at 1% or more."""
     mean = 0.2 + rng.normal(0, 0.02, 5)
-    clicks, misses, batches = np.ones(5), np.ones(5), []
+    clicks = np.ones(5)
+    misses = np.ones(5)
+    batches = []
     for _ in range(80):
         best = rng.beta(clicks, misses, (2000, 5)).argmax(1)
         probs = 0.01 + 0.95 * np.bincount(best, minlength=5) / len(best)
         batches.append(scenario(rng, {}, np.tile(probs, (100, 1)), mean))
-        logs, names = batches[-1].logs, batches[-1].truth.columns
+        logs = batches[-1].logs
+        names = batches[-1].truth.columns
         clicks += np.bincount(names.get_indexer(logs["prompt"]), logs["reward"], 5)
         misses += np.bincount(names.get_indexer(logs["prompt"]), 1 - logs["reward"], 5)
     logs = pd.concat([batch.logs for batch in batches], ignore_index=True)

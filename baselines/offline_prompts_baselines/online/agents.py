@@ -32,7 +32,9 @@ class BeliefAgent:
     def __post_init__(self) -> None:
         one_of("belief", self.belief, "lookup", "linear", "sentence")
         self.check_theta()
-        env, self.env, self.rng = self.env.unwrapped, None, np.random.default_rng(self.seed)
+        env = self.env.unwrapped
+        self.env = None  # An agent keeps no way into the simulator.
+        self.rng = np.random.default_rng(self.seed)
         self.n_prompts = env.n_prompts
         self.fingerprint = Fingerprint.of(env.prompts)
         self.state: LookupBelief | LinearBelief = LookupBelief(env.n_prompts)
@@ -146,7 +148,8 @@ class KnowledgeGradient(BeliefAgent):
     theta: float = 100.0
 
     def index(self, obs: np.ndarray) -> np.ndarray:
-        mean, std = self.state.mean(obs), self.state.std(obs)
+        mean = self.state.mean(obs)
+        std = self.state.std(obs)
         change = std**2 / np.sqrt(std**2 + self.state.noise**2)
         second, first = np.sort(np.append(mean, mean.min()))[-2:]
         z = -np.abs(mean - np.where(mean == first, second, first)) / change

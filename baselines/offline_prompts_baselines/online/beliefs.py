@@ -10,15 +10,19 @@ from offline_prompts_learners.models.reward.bilinear import MAX_BILINEAR, penalt
 from offline_prompts_learners.nn.ridge import Posterior, ridge
 from offline_prompts_learners.nn.scaling import Standardise
 
-_FIRST_FIT, _GROWTH = 16, 1.2
+_FIRST_FIT = 16
+_GROWTH = 1.2
 
 
 class LookupBelief:
     """An independent mean for each prompt, whatever the context. The prior is one observation of the overall mean."""
 
     def __init__(self, n_prompts: int) -> None:
-        self.count, self.total, self.seen = np.zeros(n_prompts), np.zeros(n_prompts), 0
-        self.overall, self.squares = 0.0, 0.0
+        self.count = np.zeros(n_prompts)
+        self.total = np.zeros(n_prompts)
+        self.seen = 0
+        self.overall = 0.0
+        self.squares = 0.0
 
     @property
     def noise(self) -> float:
@@ -51,7 +55,10 @@ class LinearBelief:
     """
 
     def __init__(self, view: PromptView) -> None:
-        self.view, self.seen, self.next_fit, self.noise = view, 0, _FIRST_FIT, 1.0
+        self.view = view
+        self.seen = 0
+        self.next_fit = _FIRST_FIT
+        self.noise = 1.0
         self.history: list[tuple[np.ndarray, int, float, Any]] = []
         self.posterior: Posterior | None = None
         self.shape = (view.user_dim + view.query_dim + 1, view.dim + 1)
@@ -67,7 +74,8 @@ class LinearBelief:
         """Of each prompt's lead over the average prompt: what all share is no reason to prefer one."""
         if self.posterior is None:
             return np.ones(self.view.n_prompts)
-        root, features = self._root(obs)[:-1], self.view.all(obs)
+        root = self._root(obs)[:-1]
+        features = self.view.all(obs)
         features = features - features.mean(0)
         variance = np.vecdot(features @ (root @ root.T), features)
         return np.sqrt(np.maximum(variance, 0) + self._unseen(obs) ** 2 + 1e-30)
@@ -89,14 +97,17 @@ class LinearBelief:
             design = np.outer(self._context(obs), np.append(features, 1)).ravel().astype(np.float32)
             # Potter's square-root form keeps the covariance positive, and ready to sample from.
             projected = design @ self.root
-            variance, direction = float(projected @ projected) + self.noise**2, self.root @ projected
+            variance = float(projected @ projected) + self.noise**2
+            direction = self.root @ projected
             self.weights += direction * (reward - self.level - design @ self.weights) / variance
             factor = 1 / (variance + self.noise * variance**0.5)
             torch.from_numpy(self.root).addr_(torch.from_numpy(direction), torch.from_numpy(projected), alpha=-factor)
 
     def _fit(self) -> None:
         obs, action, reward, notes = zip(*self.history, strict=True)
-        contexts, actions, rewards = np.array(obs, np.float32), np.array(action), np.array(reward)
+        contexts = np.array(obs, np.float32)
+        actions = np.array(action)
+        rewards = np.array(reward)
         self.view.refit(contexts, actions, notes)
         self.standardise = Standardise.of(torch.from_numpy(contexts)).for_arrays()
         self.level = rewards.mean()
@@ -108,10 +119,12 @@ class LinearBelief:
             self.view.centred = form
             features = np.pad(self.view.logged(contexts, actions, notes), ((0, 0), (0, 1)), constant_values=1)
             design = torch.from_numpy(self._context(contexts)[:, :, None] * features[:, None]).flatten(1).float()
-            gram, moment = (design.T @ design)[None], (target @ design)[None]
+            gram = (design.T @ design)[None]
+            moment = (target @ design)[None]
             fits[form] = ridge(gram, moment, len(target), len(target), groups, rounds=5)
         self.view.centred, self.posterior = min(fits.items(), key=lambda fit: fit[1].noise)
-        self.weights, self.noise = spread * self.posterior.mean[0].numpy(), spread * self.posterior.noise**0.5
+        self.weights = spread * self.posterior.mean[0].numpy()
+        self.noise = spread * self.posterior.noise**0.5
         self.root = (spread * torch.linalg.cholesky(self.posterior.covariance[0])).float().contiguous().numpy()
         self.next_fit = int(self.seen * _GROWTH)
 

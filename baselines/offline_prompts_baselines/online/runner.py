@@ -44,13 +44,16 @@ def run_online(
     """Under one seed, every agent meets the same contexts and noise. It first gets any `logs`, through `update`."""
     if steps < 1:
         raise ValueError(f"steps must be at least 1, not {steps}")
-    bandit, rng = bandit_of(env), np.random.default_rng([seed, 4])
+    bandit = bandit_of(env)
+    rng = np.random.default_rng([seed, 4])
     check_prompts(agent, bandit.prompts)
     if logs is not None:
         check_prompts(logs, bandit.prompts)
         replay(agent, logs)
     contexts = bandit.contexts(steps, rng)
-    actions, rewards, seconds = np.empty(steps, int), np.empty(steps), 0.0
+    actions = np.empty(steps, int)
+    rewards = np.empty(steps)
+    seconds = 0.0
     for step, obs in enumerate(contexts.obs):
         started = time.process_time()
         actions[step] = action = _checked_action(agent, obs.copy(), bandit.n_prompts)
@@ -69,7 +72,8 @@ def run_online(
             for table, rows in zip(tables, chunks(steps, bandit.n_prompts), strict=True)
         ]
         earned, best, uniform = np.concatenate(parts, axis=1, dtype=float)
-        regret, gain = (best - earned).cumsum(), (earned - uniform).cumsum()
+        regret = (best - earned).cumsum()
+        gain = (earned - uniform).cumsum()
     policy: Any = agent if hasattr(agent, "probs") else _Acting(agent, bandit.n_prompts)
     final = evaluate(bandit, policy, final_contexts, seed)
     return OnlineRun(float(rewards.sum()), final.value, final.optimality, seconds / steps, rewards, regret, gain)
@@ -94,7 +98,8 @@ def compare_agents(
     env: Any, agents: Mapping[str, Callable[[int], Agent]], steps: int, seeds: Iterable[int] = range(5), **settings: Any
 ) -> pd.DataFrame:
     """Each agent's two objectives, as a mean and its 95% margin over seeds. `agents` makes one from each seed."""
-    seeds, rows = list(seeds), {}
+    seeds = list(seeds)
+    rows = {}
     for name, make in agents.items():
         runs = [run_online(env, make(seed), steps, seed, **settings) for seed in seeds]
         rows[name] = [

@@ -20,9 +20,12 @@ class PromptView:
     centred = False
 
     def __init__(self, env: Any) -> None:
-        self.user_dim, self.query_dim, self.n_prompts = env.user_dim, env.query_dim, env.n_prompts
+        self.user_dim = env.user_dim
+        self.query_dim = env.query_dim
+        self.n_prompts = env.n_prompts
         embedding = torch.tensor(env.prompts.embedding, dtype=torch.float32)
-        self.embedding, self.dim = standardised(embedding).numpy(), embedding.shape[1]
+        self.embedding = standardised(embedding).numpy()
+        self.dim = embedding.shape[1]
 
     def all(self, obs: np.ndarray) -> np.ndarray:
         """(n_prompts, dim)"""
@@ -53,14 +56,16 @@ class SentenceView(PromptView):
 
     def __init__(self, env: Any, generator: Generator | None, generator_calls: int | None, seed: int) -> None:
         super().__init__(env)
-        self.dim, self.generator, self.seed = env.sentence_dim, generator, seed
+        self.dim = env.sentence_dim
+        self.generator = generator
+        self.seed = seed
         self.calls = generator_calls and generator_calls // len(_ASK_AT)
         self.model: SentenceModel | None = None
-        self.count, self.surprise = (
-            np.zeros(self.n_prompts, np.float32),
-            np.zeros((self.n_prompts, self.dim), np.float32),
-        )
-        self.asked, self.spread, self.last = 0, 0.0, (b"", self.surprise)
+        self.count = np.zeros(self.n_prompts, np.float32)
+        self.surprise = np.zeros((self.n_prompts, self.dim), np.float32)
+        self.asked = 0
+        self.spread = 0.0
+        self.last = b"", self.surprise
 
     def all(self, obs: np.ndarray) -> np.ndarray:
         if self.model is not None and self.last[0] != obs.tobytes():

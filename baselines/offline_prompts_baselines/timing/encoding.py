@@ -17,7 +17,8 @@ from offline_prompts_baselines.timing.speed import Rows, seconds
 def against_sentence_transformers(quick: bool) -> Rows:
     from sentence_transformers import SentenceTransformer  # Slow to import.
 
-    sentences, rng = World.load(BUNDLED).sentences, np.random.default_rng(0)
+    sentences = World.load(BUNDLED).sentences
+    rng = np.random.default_rng(0)
     theirs = SentenceTransformer(DEFAULT_ENCODER)
     for name, count, most in (("short", 2000, 1), ("long", 400, 12)):
         texts = [" ".join(rng.choice(sentences, 1 + rng.integers(most))) for _ in range(8 if quick else count)]

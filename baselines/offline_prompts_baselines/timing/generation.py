@@ -14,7 +14,8 @@ from offline_prompts_baselines.timing.speed import Rows, seconds
 
 
 def against_generate(quick: bool) -> Rows:
-    world, rng = World.load(BUNDLED), np.random.default_rng(0)
+    world = World.load(BUNDLED)
+    rng = np.random.default_rng(0)
     recipe = world.recipe
     if quick:
         recipe = dataclasses.replace(

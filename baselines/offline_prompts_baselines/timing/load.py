@@ -81,7 +81,8 @@ def load(port: int, path: str, bodies: Sequence[Any], count: int, connections: i
     """
     head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: "
     requests = [f"{head}{len(text)}\r\n\r\n{text}".encode() for text in map(json.dumps, bodies)]
-    result, numbers = Load(), itertools.count()
+    result = Load()
+    numbers = itertools.count()
 
     async def client(started: float) -> None:
         reader, writer = await asyncio.open_connection("127.0.0.1", port)

@@ -24,7 +24,8 @@ def files(quick: bool) -> Rows:
     with tempfile.TemporaryDirectory() as folder:
         for size in (50,) if quick else (2000, 1_000_000):
             for suffix, peer in _PEERS.items():
-                rows, path = min(size, _MAX_SHEET_ROWS) if suffix == "xlsx" else size, Path(folder) / f"logs.{suffix}"
+                rows = min(size, _MAX_SHEET_ROWS) if suffix == "xlsx" else size
+                path = Path(folder) / f"logs.{suffix}"
                 write_table(team_logs(rows), path)
                 ours, theirs = (seconds(partial(read, path), repeats=2) for read in (read_table, peer))
                 yield f"{suffix}, {rows} rows", f"{ours:.3f} s, {theirs / ours:.2f}x the speed of pandas"

@@ -26,7 +26,8 @@ from offline_prompts_learners import product
 
 def largest(quick: bool) -> Rows:
     shrink = 2000 if quick else 1
-    million, prompts = 10**6 // shrink, 10 if quick else 1000
+    million = 10**6 // shrink
+    prompts = 10 if quick else 1000
     for name in ("DSO", "AutoLearner"):
         for rows, size in [(million, prompts), (50_000, 1000), (50_000, 100_000)][: 1 if quick else 3]:
             yield f"{name}, {rows} rows by {size} prompts", _apart(partial(_fit, name, rows, size))
@@ -76,7 +77,8 @@ def _learn(path: Path, prompts: int) -> str:
 def team_logs(n: int) -> pd.DataFrame:
     """Eight prompts at random, over 60 days, for users with two categories and two numbers. Each plan has its best."""
     rng = np.random.default_rng(0)
-    plan, prompt = rng.integers(3, size=n), rng.integers(8, size=n)
+    plan = rng.integers(3, size=n)
+    prompt = rng.integers(8, size=n)
     seconds = np.sort(rng.integers(60 * 86_400, size=n))
     return pd.DataFrame(
         {
@@ -107,7 +109,8 @@ def _learn_team_logs(path: Path) -> str:
 
 def _write_ratings(folder: Path, n: int) -> None:
     """In the layout of ml-10m, with its numbers of users and movies a rating."""
-    rng, movies = np.random.default_rng(0), max(10, n // 1000)
+    rng = np.random.default_rng(0)
+    movies = max(10, n // 1000)
     columns = {
         "user": n // 140 * rng.random(n) ** 2,
         "movie": movies * rng.random(n) ** 3,

@@ -28,7 +28,8 @@ def over_http(quick: bool) -> Rows:
     logs["reward"] |= np.random.default_rng(0).random(len(logs)) < 0.2 * has_own
     features = ["user_plan", "user_country", "user_age", "user_spend"]
     with tempfile.TemporaryDirectory() as name:
-        policy, log = Path(name) / "policy", Path(name) / "log"
+        policy = Path(name) / "policy"
+        log = Path(name) / "log"
         product.learn(logs[:20_000], policy)
         with running(policy, "--log", log, "--control", "prompt 0", program=_PROGRAM) as server:
             bodies = _bodies(logs, features)

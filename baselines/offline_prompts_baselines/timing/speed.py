@@ -54,7 +54,8 @@ def features(quick: bool) -> Rows:
 
 
 def _environments(width: int) -> Rows:
-    cartpole, push = gym.make("CartPole-v1"), np.random.default_rng(0).integers(2, size=100_000).tolist()
+    cartpole = gym.make("CartPole-v1")
+    push = np.random.default_rng(0).integers(2, size=100_000).tolist()
     cartpole.reset(seed=0)
     reference = seconds(lambda: cartpole.step(push.pop())[2] and cartpole.reset(), 4 * width, 5)
     for name, env_id in _ENVS.items():
@@ -97,8 +98,12 @@ def _widths(rows: int, widths: tuple[int, ...]) -> Rows:
 
 def _workflow(rows: int, prompts: int, folder: Path, quick: bool) -> Rows:
     env = gym.make(_ENVS["synthetic"], n_prompts=prompts, world_seed=7)
-    logs, old, new, saved = op.collect(env, rows), folder / "old.csv", folder / "new.csv", folder / "policy"
-    table, names = to_table(logs), [str(prompt) for prompt in range(prompts)]
+    logs = op.collect(env, rows)
+    old = folder / "old.csv"
+    new = folder / "new.csv"
+    saved = folder / "policy"
+    table = to_table(logs)
+    names = [str(prompt) for prompt in range(prompts)]
     write_table(table, old)
     write_table(to_table(op.collect(env, rows, seed=1)), new)
     (folder / "prompts.txt").write_text("\n".join(names))
@@ -114,7 +119,8 @@ def _workflow(rows: int, prompts: int, folder: Path, quick: bool) -> Rows:
         if not quick:
             result += f"; as a command {seconds(partial(command, name.split()[0], *arguments)):.1f} s"
         yield f"{name}, {rows} rows", result
-    chooser, request = product.Chooser.load(saved), table.iloc[0].to_dict()
+    chooser = product.Chooser.load(saved)
+    request = table.iloc[0].to_dict()
     yield (
         f"one choice by the policy from {rows} rows",
         f"{seconds(partial(chooser.choose, request), 200, 3) * 1e3:.2f} ms",

@@ -26,7 +26,8 @@ from offline_prompts.text.projection import principal_components, project
 
 def build(out: str | Path, recipe: Recipe | None = None, prompts: Sequence[str] | None = None) -> World:
     """Makes a world in the folder `out`, which must not hold one yet. Runs as it is under `accelerate launch`."""
-    out, recipe = Path(out), recipe or Recipe()
+    out = Path(out)
+    recipe = recipe or Recipe()
     keywords = distinct_texts("prompts", default_keywords() if prompts is None else prompts)
     if (out / WORLD_FILE).exists():
         raise ValueError(f"{out} already holds a world: remove it, or build in another folder")
@@ -34,7 +35,8 @@ def build(out: str | Path, recipe: Recipe | None = None, prompts: Sequence[str] 
     work = _Work(out / "unfinished")
     named = list(zip(movies["title"], movies["genres"], strict=True))
 
-    llm, stored = recipe.make_llm(), named[: recipe.stored_movies]
+    llm = recipe.make_llm()
+    stored = named[: recipe.stored_movies]
     descriptions = work.generate("Describing movies", llm, [recipe.instruction(*movie, None) for movie in named])
     prompted = work.generate(
         "Writing for each prompt", llm, [recipe.instruction(*m, k) for m in stored for k in keywords]
@@ -114,7 +116,8 @@ def _train_simulator(
     """The two models, the map from the encoder's output to content, and held-out AUCs with two controls."""
     rng = np.random.default_rng(recipe.seed)
     held_out = rng.random(len(likes.liked)) < 0.1
-    train, auc = likes.take(~held_out), {}
+    train = likes.take(~held_out)
+    auc = {}
     key = [
         dataclasses.asdict(recipe),
         descriptions,
@@ -130,7 +133,8 @@ def _train_simulator(
     by_id = fit("by id", simulator.ById(likes, recipe.dim, recipe.collaborative == "neural", rng))
     vectors = work.encode("Reading descriptions", encoder, descriptions)
     projection = principal_components(vectors, recipe.dim, whiten=True)
-    features, taste = project(vectors, projection), _array(by_id.taste)
+    features = project(vectors, projection)
+    taste = _array(by_id.taste)
     fit("shuffled descriptions", simulator.ByDescription(likes, taste, rng.permutation(features)))
     model = fit("descriptions", simulator.ByDescription(likes, taste, features))
     # A component's sign is arbitrary, and a resumed model keeps the features that it began with.
@@ -151,7 +155,8 @@ class _Work:
 
     def __init__(self, folder: Path) -> None:
         unused = DistributedDataParallelKwargs(find_unused_parameters=True)  # Such as BERT's pooler.
-        self.folder, self.accelerator = folder, Accelerator(cpu=not torch.cuda.is_available(), kwargs_handlers=[unused])
+        self.folder = folder
+        self.accelerator = Accelerator(cpu=not torch.cuda.is_available(), kwargs_handlers=[unused])
 
     def path(self, key: object) -> Path:
         return self.folder / f"{digest(key)}.safetensors"
@@ -175,7 +180,8 @@ class _Work:
 
     def _shared(self, label: str, items: list[str], size: int, work: Callable[[list[str]], Any]) -> list[Any]:
         """`work` must remember its results: each process does its pieces, and then all read all."""
-        rank, ranks = self.accelerator.process_index, self.accelerator.num_processes
+        rank = self.accelerator.process_index
+        ranks = self.accelerator.num_processes
         size = max(1, min(size, -(-len(items) // ranks)))
         pieces = [items[start : start + size] for start in range(0, len(items), size)]
         for piece in tracked(pieces[rank::ranks], label, rank == 0 and bool(pieces)):

@@ -35,7 +35,8 @@ class MovieContexts:
         return self._of(user, self.movies[rng.integers(len(self.movies), size=n)])
 
     def info(self, contexts: Contexts) -> Info:
-        user, movie = np.asarray(contexts.user_id), np.asarray(contexts.item_id)
+        user = np.asarray(contexts.user_id)
+        movie = np.asarray(contexts.item_id)
         return {"title": self.titles[movie], "genres": self.genres[movie], "user_id": user, "item_id": movie}
 
     def pick(self, options: Mapping[str, Any], n: int, rng: np.random.Generator) -> Contexts:

@@ -47,7 +47,8 @@ class Fidelity:
 
     def __call__(self, movie: np.ndarray, embedding: np.ndarray, texts: np.ndarray) -> np.ndarray:
         """(n,) from 0 to 1, for (n,) movies and their sentences, with (n, components) embeddings."""
-        has, plain = self._has[movie], self._plain[movie]
+        has = self._has[movie]
+        plain = self._plain[movie]
         claimed = self._genres(embedding)
         lowered = [text.lower() for text in texts]
         for place, name in self._rare.items():
@@ -88,7 +89,8 @@ class FaithfulSimulator(MovieSimulator):
         """(movies, prompts)"""
         fidelity = np.empty(self.table.shape, np.float32)
         for movie, index in enumerate(self.table):
-            embedding, texts = self.fidelity.stored[index], self.world.sentences[index]
+            embedding = self.fidelity.stored[index]
+            texts = self.world.sentences[index]
             fidelity[movie] = self.fidelity(np.full(len(index), movie), embedding, texts)
         return fidelity
 

@@ -60,11 +60,13 @@ class MovieGenerator:
         return embedding
 
     def write(self, movies: np.ndarray, prompts: list[Any]) -> list[str]:
-        world, pairs = self.world, zip(movies, prompts, strict=True)
+        world = self.world
+        pairs = zip(movies, prompts, strict=True)
         return self.llm.generate([world.recipe.instruction(world.titles[m], world.genres[m], p) for m, p in pairs])
 
     def _sentences(self, movie: np.ndarray, index: np.ndarray, prompts: Sequence[str]) -> Sentences:
-        embedding, text = self.world.embedding.take(index, 0), self.world.sentences[index]
+        embedding = self.world.embedding.take(index, 0)
+        text = self.world.sentences[index]
         if len(live := np.flatnonzero(index < 0)):
             text[live] = self.write(movie[live], [prompts[row] for row in live.tolist()])
             embedding[live] = self.encode(text[live])
@@ -100,18 +102,24 @@ class MovieSimulator:
     """10 x (the user's score for the sentence - their score for the movie's sentence with no prompt)"""
 
     def __init__(self, world: World, folder: Path, generator: MovieGenerator) -> None:
-        self.world, self.generator, self.table = world, generator, generator.table
+        self.world = world
+        self.generator = generator
+        self.table = generator.table
         name = str(folder / ENCODER_FOLDER) if world.recipe.fine_tune else world.recipe.simulator_encoder
         self.encode = CachedEncoder(name, projection=world.content_projection)
 
     def __call__(self, contexts: Contexts, action: np.ndarray, sentences: Sentences) -> np.ndarray:
-        world, user, movie = self.world, contexts.user_id, contexts.item_id
+        world = self.world
+        user = contexts.user_id
+        movie = contexts.item_id
         content = self._looked_up(world.content, self.encode, movie, action, sentences)
         bias, plain = self._baseline(user, movie)
         return 10 * (expit(bias + np.vecdot(world.taste.take(user, 0), content)) - plain)  # type: ignore[arg-type]
 
     def values(self, contexts: Contexts) -> np.ndarray:
-        world, user, movie = self.world, np.asarray(contexts.user_id), np.asarray(contexts.item_id)
+        world = self.world
+        user = np.asarray(contexts.user_id)
+        movie = np.asarray(contexts.item_id)
         fit = np.empty((len(user), self.table.shape[1]), np.float32)
         for one in np.unique(movie):
             fit[movie == one] = world.taste[user[movie == one]] @ world.content[self.table[one]].T

@@ -67,7 +67,8 @@ class ById(Biases):
         def random(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.tensor(rng.normal(0, 0.1, shape), dtype=torch.float32))
 
-        self.taste, self.content = random(likes.n_users, dim), random(likes.n_movies, dim)
+        self.taste = random(likes.n_users, dim)
+        self.content = random(likes.n_movies, dim)
         self.layers = nn.ParameterList([random(dim, 32), random(dim, 32), random(32)] if neural else [])
 
     def match(self, movies: Tensor, user: Tensor, place: Tensor) -> Tensor:
@@ -88,7 +89,8 @@ class ByDescription(Biases):
 
     def __init__(self, likes: Likes, taste: np.ndarray, features: np.ndarray) -> None:
         super().__init__(likes)
-        self.start, self.features = nn.Buffer(torch.tensor(taste)), nn.Buffer(torch.tensor(features))
+        self.start = nn.Buffer(torch.tensor(taste))
+        self.features = nn.Buffer(torch.tensor(features))
         self.taste = nn.Parameter(self.start.clone())
         self.head = nn.Parameter(torch.zeros(features.shape[1], taste.shape[1]))
 
@@ -112,7 +114,9 @@ class FineTuned(ByDescription):
     ) -> None:
         super().__init__(likes, frozen.start.cpu().numpy(), frozen.features.cpu().numpy())
         self.load_state_dict(frozen.state_dict())
-        self.encoder, self.pooled, self.descriptions = encoder.model, encoder.pooled, descriptions
+        self.encoder = encoder.model
+        self.pooled = encoder.pooled
+        self.descriptions = descriptions
         self.projection = nn.Buffer(torch.tensor(projection))
 
     def describe(self, movies: Tensor) -> Tensor:
@@ -130,12 +134,14 @@ def train(model: Biases, likes: Likes, epochs: int, accelerator: Accelerator, ch
         for inside, rate in ((False, 1e-3 if tuned else 3e-2), (True, 2e-5))
     ]
     optimiser = torch.optim.Adam(groups)
-    rates, done = [group["lr"] for group in optimiser.param_groups], 0
+    rates = [group["lr"] for group in optimiser.param_groups]
+    done = 0
     model.to(accelerator.device)
     if checkpoint.exists():
         done = _restore(model, optimiser, checkpoint)
     wrapped = accelerator.prepare_model(model)
-    steps, ranks = -(-likes.n_movies // model.movies_per_step), accelerator.num_processes
+    steps = -(-likes.n_movies // model.movies_per_step)
+    ranks = accelerator.num_processes
     shown = accelerator.is_main_process and done < epochs
     for epoch in tracked(range(done, epochs), f"Training {type(model).__name__}", shown):
         for group, rate in zip(optimiser.param_groups, rates, strict=True):

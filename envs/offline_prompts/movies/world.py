@@ -13,7 +13,9 @@ from offline_prompts.movies.recipe import Recipe
 from offline_prompts.storage import load_arrays, replacing, save_arrays
 
 BUNDLED = Path(__file__).parent / "bundled"
-WORLD_FILE, SENTENCE_FILE, ENCODER_FOLDER = "world.safetensors", "sentences.parquet", "simulator-encoder"
+WORLD_FILE = "world.safetensors"
+SENTENCE_FILE = "sentences.parquet"
+ENCODER_FOLDER = "simulator-encoder"
 
 
 @dataclass(frozen=True, eq=False)

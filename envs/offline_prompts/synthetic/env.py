@@ -54,7 +54,8 @@ def synthetic_bandit(
     released = variant == "released"
     if contexts is not None:
         one = contexts(1, probe_rng)
-        user_dim, query_dim = one.user.shape[1], one.query.shape[1]
+        user_dim = one.user.shape[1]
+        query_dim = one.query.shape[1]
     prompts = prompts or Prompts(prompt_rng.standard_normal((n_prompts, prompt_dim), np.float32))
     n_prompts, prompt_dim = prompts.embedding.shape
 
@@ -67,7 +68,8 @@ def synthetic_bandit(
     contexts = contexts or parts.NormalContexts(root.astype(np.float32), user_dim)
 
     def draw_generator(name: str) -> parts.VectorGenerator:
-        query_matrix, by_prompt = matrix(query_dim), prompts.embedding @ matrix(prompt_dim)
+        query_matrix = matrix(query_dim)
+        by_prompt = prompts.embedding @ matrix(prompt_dim)
         if released and name == "sine":
             return parts.VectorGenerator(np.add, 2 * query_matrix, 10 * np.sin(by_prompt), sentence_std)
         return parts.VectorGenerator(parts.SENTENCE_MAPS[name], query_matrix, by_prompt, sentence_std)
@@ -81,7 +83,8 @@ def synthetic_bandit(
         judge = replace(judge, hidden=writer, hears_sentence=False)
         writer = parts.VectorGenerator(np.add, 0 * writer.query_matrix, 0 * writer.by_prompt, 1.0)
     if reward != "bilinear":
-        probe, action = contexts(20_000, probe_rng), probe_rng.integers(n_prompts, size=20_000)
+        probe = contexts(20_000, probe_rng)
+        action = probe_rng.integers(n_prompts, size=20_000)
         heard = judge.heard(probe, action, writer(probe.query, action, probe_rng))[:, :, None]
         judge = replace(judge, response=_calibrated(reward, click_rate, judge.taste(probe), heard))
     return Bandit(

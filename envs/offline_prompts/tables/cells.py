@@ -167,7 +167,8 @@ def day_of(cell: Any, day_first: bool | None = None) -> float:
     if len(str(text)) > _LONGEST_NUMBER or not (match := DATE.fullmatch(str(text).strip())):
         raise ValueError(f"{shown(text)} is not a date")
     if match["first"]:
-        first, second = int(match["first"]), int(match["second"])
+        first = int(match["first"])
+        second = int(match["second"])
         if day_first is None and first != second and max(first, second) <= 12:
             raise ValueError(f"{text!r} may have the day or the month first: write dates as 2024-12-31")
         day_first = first > 12 or (second <= 12 and day_first)

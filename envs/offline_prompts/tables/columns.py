@@ -78,7 +78,8 @@ def each_distinct(column: pd.Series, read: Callable[[Any], Any]) -> tuple[np.nda
     try:
         codes, distinct = pd.factorize(column, use_na_sentinel=False)
     except TypeError:
-        codes, distinct = np.arange(len(column)), column
+        codes = np.arange(len(column))
+        distinct = column
     results: list[Any] = []
     try:
         for cell in distinct.tolist():
@@ -145,7 +146,8 @@ def shown_marks(column: pd.Series) -> set[str]:
 
 def _mark_to_read_by(column: pd.Series, usual: str | None) -> str | None:
     """A policy's `usual` mark holds. Where the table contradicts it, cells that the two read differently are errors."""
-    shown, of_file = shown_marks(column), column.attrs.get(FILE_MARK)
+    shown = shown_marks(column)
+    of_file = column.attrs.get(FILE_MARK)
     if usual is not None:
         own = shown or ({of_file} & {",", MIXED})
         return cells.UNSURE if own and usual not in own else usual

@@ -61,7 +61,8 @@ def to_open_bandit(logs: LoggedDataset) -> dict[str, Any]:
 def from_open_bandit(feedback: Mapping[str, Any], query_dim: int = 0) -> LoggedDataset:
     """The last `query_dim` columns of `context` become the query. Several positions join the user's features."""
     _needs(feedback, "n_actions", "context", "action", "reward")
-    context, position = np.asarray(feedback["context"]), feedback.get("position")
+    context = np.asarray(feedback["context"])
+    position = feedback.get("position")
     propensity = feedback.get("pscore")
     if propensity is None and feedback.get("pi_b") is not None:  # The whole policy: (rounds, actions, positions).
         slot = 0 if position is None else position

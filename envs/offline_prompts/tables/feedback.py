@@ -66,7 +66,8 @@ def join_feedback(
     rows = np.flatnonzero(wanted)
     rows = rows[_oldest_first(scores.iloc[rows])] if repeated == "last" else rows
     matched = value.iloc[rows].groupby(place[rows]).agg(repeated or "last").reindex(range(len(key))).set_axis(key.index)
-    lacking, unused = int(matched.isna().sum()), int((place < 0).sum())
+    lacking = int(matched.isna().sum())
+    unused = int((place < 0).sum())
     if missing is None:
         advice = f"{lacking} of {len(logs)} rows have none. Say what that means with `missing_feedback=`: zero or drop"
         refuse(key, matched.isna(), f"{{}} has no feedback; {advice}")

@@ -135,7 +135,8 @@ class LogTable:
     @property
     def rates_differ(self) -> bool:
         """Whether some prompts are rated more often than others, by Pearson's test."""
-        rows, rated = self.counts["rows"], self.counts["rated"]
+        rows = self.counts["rows"]
+        rated = self.counts["rated"]
         rate = rated.sum() / rows.sum()
         if rate == 1 or len(rows) == 1:
             return False
@@ -144,14 +145,16 @@ class LogTable:
     @property
     def weight(self) -> np.ndarray | None:
         """(n,): how many requests each row stands for, unless all stand for one."""
-        given, implied = self.optional("weight"), self._implied_weight()
+        given = self.optional("weight")
+        implied = self._implied_weight()
         return implied if given is None else as_numbers(given).to_numpy() * (1 if implied is None else implied)
 
     def _implied_weight(self) -> np.ndarray | None:
         """By counting trials, or by dropping unrated rows."""
         if self.unrated.empty:
             return self.trials
-        rows, rated = self.counts["rows"], self.counts["rated"]
+        rows = self.counts["rows"]
+        rated = self.counts["rated"]
         overall = rows.sum() / rated.sum()
         if not self.rates_differ:
             return np.full(len(self.table), overall)
@@ -174,7 +177,8 @@ class LogTable:
         place = np.r_[np.arange(len(self.table)), np.full(len(self.unrated), -1)]
         index: Any = whole.index
         order = np.lexsort(index.codes[::-1] if index.nlevels > 1 else [index])
-        whole, place = whole.iloc[order], place[order]
+        whole = whole.iloc[order]
+        place = place[order]
         kept = (as_numbers(whole[name]).notna() & as_text(whole[self.names["prompt"]]).notna()).to_numpy()
         if not kept.any():
             raise ValueError(f"the guardrail {name!r} has no values")

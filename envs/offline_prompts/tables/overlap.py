@@ -21,7 +21,8 @@ def seen_before(old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, bool]:
     seen = np.zeros(len(new), bool)
     if min(len(old), len(new)) >= _RUN:
         seen = np.convolve(np.isin(_runs(new), _runs(old)), np.ones(_RUN)) > 0
-    rest, expected = matches[~seen], novelty * (~seen).sum()
+    rest = matches[~seen]
+    expected = novelty * (~seen).sum()
     if expected - (~rest).sum() > 6 * np.sqrt(expected * (1 + 2 * len(rest) / len(old))) + 1:
         raise ValueError("more of these rows match the training logs than fresh rows would: pass only newer logs")
     return seen, False

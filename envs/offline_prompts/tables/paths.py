@@ -63,7 +63,8 @@ def inner_names(table: pd.DataFrame, outer: str) -> list[str]:
 
 def is_prefix(outer: str, path: str) -> bool:
     """Whether the `path` reaches into what `outer` names."""
-    own, steps = _steps(outer), _steps(path)
+    own = _steps(outer)
+    steps = _steps(path)
     return len(own) < len(steps) and list(map(squashed, own)) == list(map(squashed, steps[: len(own)]))
 
 

@@ -99,7 +99,8 @@ def _best_key(export: Export, logs: pd.DataFrame, feedback: pd.DataFrame) -> tup
     pairs += [("id", "observation_id"), ("spanId", "spanId"), ("spanId", "parentSpanId")]
     found = [(0, *pairs[0])]
     for ours, theirs in pairs:
-        key, their_key = _values(logs, ours), _values(feedback, theirs)
+        key = _values(logs, ours)
+        their_key = _values(feedback, theirs)
         if key.is_unique:
             found.append((int(their_key.isin(key).sum()), ours, theirs))
     return max(found, key=lambda one: one[0])

@@ -141,7 +141,8 @@ def _tidy(table: pd.DataFrame, name: str, keep_blank: bool) -> pd.DataFrame:
 
 def _together(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
     """Columns match whatever their letter case. It empties `tables`, to free memory."""
-    names, sizes = list(tables), [len(table) for table in tables.values()]
+    names = list(tables)
+    sizes = [len(table) for table in tables.values()]
     rows = np.concatenate([table.index for table in tables.values()])
     marks = {table.attrs.get(FILE_MARK) for table in tables.values()} - {None}
     notes = [f"{name}: {note}" for name, table in tables.items() for note in table.attrs.get(NOTES, ())]

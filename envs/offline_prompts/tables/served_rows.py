@@ -91,7 +91,8 @@ def from_before(earlier: pd.DataFrame, decisions: pd.DataFrame) -> pd.DataFrame:
         usual = USUAL_NAMES if role == "time" else [role]
         if found := find_column(earlier, learned.get(role, role), *usual, required=False):
             names[found] = served.column_for(role)
-    earlier, time = earlier.rename(columns=names), served.own["time"]
+    earlier = earlier.rename(columns=names)
+    time = served.own["time"]
     if time in earlier and (times := read_times(earlier[time], named=True)).are_dates:
         return earlier.assign(**{time: pd.to_datetime(times.values, unit="D", utc=True).astype(decisions[time].dtype)})
     return earlier.assign(**{time: decisions[time].iloc[0] - pd.Timedelta(days=1)})

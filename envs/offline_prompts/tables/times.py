@@ -37,13 +37,15 @@ def read_times(column: pd.Series, named: bool) -> Times:
         numbers = _in_parts(_as_numeric, column)
     if numbers is not None and numbers.count() and numbers.dropna().between(*_COMPACT_DATES).all():
         moments = pd.to_datetime(as_text(numbers), format="%Y%m%d", utc=True, errors="coerce")
-        values, are_dates = days_since_1970(moments), True
+        values = days_since_1970(moments)
+        are_dates = True
     elif (
         numbers is not None
         and numbers.dropna().between(*_SERIAL_DATES).all()
         and _NAMES_A_DATE.search(plain_name(str(column.name)))
     ):
-        values, are_dates = numbers.to_numpy(float, na_value=np.nan) - _SERIAL_1970, True
+        values = numbers.to_numpy(float, na_value=np.nan) - _SERIAL_1970
+        are_dates = True
     elif numbers is not None and (is_numeric_dtype(column) or numbers.count() > column.count() / 2):
         values = numbers.to_numpy(float, na_value=np.nan)
         typical = np.nanmedian(values) if numbers.count() else 0
@@ -54,7 +56,8 @@ def read_times(column: pd.Series, named: bool) -> Times:
         if not (named or are_dates or in_order) and plain_name(str(column.name)) == "time":
             raise ValueError(f"column {column.name!r} holds small numbers in no order, which may be durations")
     else:
-        values, are_dates = _days(column), True
+        values = _days(column)
+        are_dates = True
     gaps = ~np.isfinite(values)
     if gaps.mean() > _MAX_GAPS:
         refuse(column, gaps, "{} is not a time")

@@ -58,9 +58,12 @@ def _pieces(trials: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarr
     while (large := trials > size).any():
         half = trials[large] // 2
         successes = rng.hypergeometric(count[large], (trials - count)[large], half)
-        trials, count = trials.copy(), count.copy()
+        trials = trials.copy()
+        count = count.copy()
         trials[large] -= half
         count[large] -= successes
-        row, trials, count = np.r_[row, row[large]], np.r_[trials, half], np.r_[count, successes]
+        row = np.r_[row, row[large]]
+        trials = np.r_[trials, half]
+        count = np.r_[count, successes]
     order = rng.permutation(len(row))
     return row[order], trials[order], count[order]

@@ -48,7 +48,8 @@ def conditions(where: Where | Sequence[Condition] | None) -> list[Condition]:
     if isinstance(where, Mapping):
         listed = {name: given if isinstance(given, list | tuple | set) else [given] for name, given in where.items()}
         where = [f"{name}={cells.text_of(value) or ''}" for name, values in listed.items() for value in values]
-    stored, grouped = [], dict[tuple[Any, ...], list[str]]()
+    stored = []
+    grouped = dict[tuple[Any, ...], list[str]]()
     for one in [where] if isinstance(where, str) else where:
         if isinstance(one, Condition):
             stored.append(one)

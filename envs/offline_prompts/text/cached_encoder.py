@@ -116,7 +116,8 @@ class CachedEncoder:
     def _as_declared(self) -> SentenceEncoder:
         encoder = SentenceEncoder(self.name, self._revision)
         if self.pin is not None:
-            ours, theirs = encoder.encode([_PROBE], "query")[0], np.array(self.pin.vector)
+            ours = encoder.encode([_PROBE], "query")[0]
+            theirs = np.array(self.pin.vector)
             if ours.shape != theirs.shape or np.linalg.norm(ours - theirs) > _MAX_DRIFT * np.linalg.norm(theirs):
                 raise ValueError(f"{self.name} is not the encoder that the policy learned with, {self.pin.name}")
         return encoder

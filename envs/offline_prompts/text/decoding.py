@@ -38,7 +38,8 @@ class _History:
             self.shared[layer] = pairs
             return _causal(query, key, value, scale)
         rows, new, used = self.visible.shape
-        heads, dim = key.shape[1], key.shape[3]
+        heads = key.shape[1]
+        dim = key.shape[3]
         if layer not in self.own:
             self.own[layer] = key.new_zeros(2, rows, heads, self.room, dim)
         own = self.own[layer][:, :rows, :, :used]
@@ -89,7 +90,8 @@ def decode(
         return torch.as_tensor(values, device=model.device)
 
     def logits_after(tokens: Any, positions: Any, keep: Any) -> Tensor:
-        ids, at = tensor(tokens)[None], tensor(positions)[None]
+        ids = tensor(tokens)[None]
+        at = tensor(positions)[None]
         return model(ids, position_ids=at, use_cache=False, logits_to_keep=keep, history=history).logits[0]
 
     prefix = len(os.path.commonprefix([row[:-1] for row in inputs]))  # noqa: RUF071 (these are tokens, not paths)
@@ -105,7 +107,9 @@ def decode(
 
     trie: dict[tuple[int, int], int] = {}
     tokens: list[int] = []
-    positions, owner, token_of = [], [], []
+    positions = []
+    owner = []
+    token_of = []
     for index, row in enumerate(inputs):
         path = [-1]
         for place, token in enumerate(row[prefix:]):
@@ -117,7 +121,8 @@ def decode(
         token_of.append(path[1:] + path[-1:] * (width + 1 - len(path)))
     slots = torch.arange(history.room, device=model.device)
     real = (slots < lengths[:, None]) | (slots >= width)
-    history.token_of, history.owner = tensor(token_of), tensor(owner)
+    history.token_of = tensor(token_of)
+    history.owner = tensor(owner)
     history.visible = real[:, None, :width] & (slots[:width] <= slots[:width, None])
     logits = logits_after(tokens, positions, history.token_of[:, -1])
 

@@ -59,10 +59,8 @@ class TextEncoder:
         """(n, hidden). Each distinct text is encoded once, in batches of like length."""
         distinct = list(dict.fromkeys(texts))
         lengths = np.array([len(ids) for ids in self.tokenizer(distinct, truncation=True).input_ids])
-        order, vectors = (
-            np.argsort(-lengths, kind="stable"),
-            np.empty((len(distinct), self.model.config.hidden_size), np.float32),
-        )
+        order = np.argsort(-lengths, kind="stable")
+        vectors = np.empty((len(distinct), self.model.config.hidden_size), np.float32)
         while len(order):
             batch, order = np.split(order, [_BATCH_TOKENS // max(1, lengths[order[0]])])
             vectors[batch] = self.pooled([distinct[index] for index in batch]).cpu().numpy()

@@ -99,7 +99,8 @@ class LocalLLM(CachedLLM):
 
     @torch.inference_mode()
     def _answers(self, instructions: list[str]) -> list[list[int]]:
-        inputs, pick = self.tokenize(instructions), self._picker(instructions)
+        inputs = self.tokenize(instructions)
+        pick = self._picker(instructions)
         limit = getattr(self.model.config, "max_position_embeddings", None)
         if limit and (longest := max(map(len, inputs))) + self.max_new_tokens > limit:
             raise ValueError(f"an instruction of {longest} tokens and its answer exceed the model's {limit} tokens")

@@ -32,7 +32,8 @@ class ABTable:
     """
 
     def __init__(self, study: Study) -> None:
-        data, two_way = study.data, study.two_way
+        data = study.data
+        two_way = study.two_way
         self.study = study
         self.rewards = Range.of_rewards(data.logs)
         self._offset = float(data.reward_scaler.mean)  # Left out until the end, so that it costs no precision.
@@ -220,7 +221,9 @@ def _explained_by_context(data: Data, residual: np.ndarray) -> np.ndarray:
             products[index] += (both * weight[rows, None]).T @ both
     explained = torch.zeros_like(target)
     for index, others in enumerate(products.sum(0) - products):
-        gram, moment, square = others[None, :-1, :-1], others[None, :-1, -1], float(others[-1, -1])
+        gram = others[None, :-1, :-1]
+        moment = others[None, :-1, -1]
+        square = float(others[-1, -1])
         if square > 0:
             group = torch.zeros(width, dtype=torch.long, device=data.device)
             slopes = ridge(gram, moment, square, float(weight[fold != index].sum()), group).mean[0]

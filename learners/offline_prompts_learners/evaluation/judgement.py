@@ -38,7 +38,8 @@ class Judgement:
 def judge(trial: Trial, arm: Arm, control: int | None, against: Policy | Arm | None) -> Judgement:
     """`arm` against what runs now."""
     study = trial.study
-    logs, design = study.data.logs, study.data.design
+    logs = study.data.logs
+    design = study.data.design
     kind, baseline = what_runs_now(study, control, against)
     gain = trial.estimate(arm, baseline)
     value = trial.estimate(arm)

@@ -114,7 +114,8 @@ class Study:
     @property
     def latest_mix(self) -> np.ndarray:
         """(n_prompts,): each prompt's share of the requests in that period."""
-        data, latest = self.data, self.is_latest
+        data = self.data
+        latest = self.is_latest
         requests = np.bincount(data.logs.action[latest], data.row_weight[latest], data.n_prompts)
         return requests / requests.sum()
 
@@ -175,7 +176,8 @@ def _balancing_weights(data: Data, propensity: np.ndarray) -> np.ndarray:
 
 def _time_blocks(data: Data, balance: np.ndarray) -> np.ndarray:
     """(n,): the periods, cut into short blocks if the rewards show an effect of time within them."""
-    logs, period = data.logs, data.design.period
+    logs = data.logs
+    period = data.design.period
     if logs.time is None and not period.any():
         return period
     time = np.arange(len(data)) if logs.time is None else logs.time

@@ -70,7 +70,8 @@ class TargetPolicy:
             self._greedy.add(chunk)
             self._best[rows] = probs.max(1, keepdim=True).indices
             self._floor[rows] = floor
-        best, floor = self._best[rows], self._floor[rows]
+        best = self._best[rows]
+        floor = self._floor[rows]
         if not floor.any():
             return Choices(rows, best, torch.ones_like(floor))
         probs = floor.repeat(1, data.n_prompts).scatter_add_(1, best, 1 - floor * data.n_prompts)

@@ -143,12 +143,14 @@ class AutoLearner(Params):
         contenders = Contenders.of(study, table, stand_ins, candidates, limits, self.explore, rng)
 
         trial = Trial(table, self.seed, stand_ins.predictions(data), selection)
-        chosen, arm = contenders.personalised, contenders.personalised.arm(logs)
+        chosen = contenders.personalised
+        arm = contenders.personalised.arm(logs)
         # Contexts may differ in how much they like each prompt, and still all like the same one best.
         if not contenders.users_differ or (
             contenders.by_table and self._lead(trial, contenders, arm, bool(own_logs)) <= 0
         ):
-            chosen, arm = contenders.single, contenders.single.arm(logs)
+            chosen = contenders.single
+            arm = contenders.single.arm(logs)
         return Fit(trial, selection, stand_ins, contenders, chosen, arm)
 
     def _lead(self, trial: Trial, contenders: Contenders, arm: Arm, own_logs: bool) -> float:

@@ -70,7 +70,8 @@ class StandIns:
         own_means = torch.stack(means) / scale
         effect = own_means[-1]
         tested = data.rows[self.fold < len(self.models) - 1]
-        guesses, surprises = [], []
+        guesses = []
+        surprises = []
         for part in chunks(len(tested), reference.shape[1]):
             rows = tested[part]
             action = data.action[rows]

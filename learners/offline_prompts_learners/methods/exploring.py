@@ -33,7 +33,8 @@ class Exploring:
     @classmethod
     def by_doubt(cls, table: ABTable, stand_ins: StandIns, by_table: bool) -> Self:
         """Unless `by_table`, there are too many prompts for exploration to settle which of them is best."""
-        study, data = table.study, table.study.data
+        study = table.study
+        data = table.study.data
         untried = to_tensor(_added_later(table), data.device)
         if not by_table:
             tried = len(data) >= _ROWS_TO_HAVE_BEEN_TRIED * data.n_prompts

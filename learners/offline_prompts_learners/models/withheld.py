@@ -50,7 +50,9 @@ def find_withheld(data: Data, among_others: bool = False) -> Limits:
         rows = np.arange(len(data))
         if unit is not None:
             rows = np.unique(unit * data.n_prompts + logs.action, return_index=True)[1]
-        obs, action, period = logs.obs[rows], logs.action[rows], data.design.period[rows]
+        obs = logs.obs[rows]
+        action = logs.action[rows]
+        period = data.design.period[rows]
         propensity = None if data.propensity is None else data.propensity.cpu().numpy()[rows]
         for prompt in np.flatnonzero(np.bincount(action) >= _MIN_EXPECTED):
             taken = action == prompt
@@ -119,7 +121,8 @@ def _empty_leaves(tree: Any, node: int, conditions: list[_Condition]) -> Iterato
         if not tree.value[node, 0, 1]:
             yield conditions
         return
-    feature, threshold = int(tree.feature[node]), float(tree.threshold[node])
+    feature = int(tree.feature[node])
+    threshold = float(tree.threshold[node])
     yield from _empty_leaves(tree, tree.children_left[node], [*conditions, _Condition(feature, -np.inf, threshold)])
     yield from _empty_leaves(tree, tree.children_right[node], [*conditions, _Condition(feature, threshold, np.inf)])
 

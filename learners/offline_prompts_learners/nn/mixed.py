@@ -80,7 +80,8 @@ class MixedModel:
             if (length * progress <= enough).all():
                 break
             scaled = scaling * gradient.addcmul_(length, curved, value=-1)
-            earlier, progress = progress, (gradient * scaled).sum(0)
+            earlier = progress
+            progress = (gradient * scaled).sum(0)
             direction = scaled.addcmul_(progress / earlier.clamp_min(_TINY), direction)
         return Solution(weights, fitted)
 

@@ -83,7 +83,10 @@ def evaluate_logs(
             f"needs at least {MIN_ROWS} newer rows"
         )
     parts = Parts(table, seed, featuriser)
-    judgements, returning, fair, rows = [], [], True, 0
+    judgements = []
+    returning = []
+    fair = True
+    rows = 0
     for part, own_seen in zip(parts, parts.split(seen), strict=True):
         tested = None  # Frees the last part's features.
         dataset = featuriser.dataset(part.without_sentences())
@@ -91,7 +94,8 @@ def evaluate_logs(
         tested = judge_on(chooser, part, dataset, baseline, seed, familiar)
         judgements.append(tested.judged)
         returning.append(familiar.returning)
-        fair, rows = fair and tested.fair, rows + len(tested.study.data)
+        fair = fair and tested.fair
+        rows = rows + len(tested.study.data)
     assert tested is not None
     judged = in_teams_terms(together(judgements, parts, tested.study), _newer(table, seen))
     words = Wording(judged, table, tested.study, baseline, "the policy", parts=len(parts))

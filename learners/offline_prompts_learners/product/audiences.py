@@ -67,13 +67,17 @@ def confirmed(fit: Fit) -> list[int]:
 
     That prompt itself is among them, for whoever is left.
     """
-    study, arm, single = fit.trial.study, fit.arm, fit.contenders.best_single
+    study = fit.trial.study
+    arm = fit.arm
+    single = fit.contenders.best_single
     if arm.policy is None or arm.rows is None or fit.chosen is not fit.contenders.personalised or not study.explores:
         return []
-    data, rows = study.data, np.flatnonzero(arm.rows)
+    data = study.data
+    rows = np.flatnonzero(arm.rows)
     audience = np.concatenate([arm.policy.probs(rows[part]).argmax(1) for part in chunks(len(rows), data.n_prompts)])
     weight = (data.row_weight / study.propensity.cpu().numpy())[rows]
-    action, reward = data.logs.action[rows], data.logs.reward[rows]
+    action = data.logs.action[rows]
+    reward = data.logs.reward[rows]
     noise = Noise.of(reward, data.design.take(rows).cluster, span=1.0)
     real = [single]
     for prompt in np.flatnonzero(np.bincount(audience) >= _LEAST_AUDIENCE * len(rows)).tolist():

@@ -53,7 +53,8 @@ class Chooser:
         self.prompts = featuriser.prompts
         self.index = PromptIndex(self.prompts)
         self._seeded = None if seed is None else np.random.default_rng(seed)  # NumPy locks it for each draw.
-        self._seed, self._process = seed, os.getpid()
+        self._seed = seed
+        self._process = os.getpid()
         _prepare_for_forks()
 
     @classmethod

@@ -48,7 +48,8 @@ class Familiar:
     @staticmethod
     def rows_seen(featuriser: Featuriser, table: LogTable) -> tuple[np.ndarray, bool]:
         """`seen` and `certain`."""
-        seen, certain = np.zeros(len(table.table), bool), True
+        seen = np.zeros(len(table.table), bool)
+        certain = True
         older = np.ones(len(seen), bool)
         if featuriser.seen_until is not None and table.times is not None and table.times.are_dates:
             older = table.times.values <= featuriser.seen_until
@@ -183,7 +184,8 @@ def in_teams_terms(judged: Judged, table: LogTable) -> Judged:
 
     Gains stay above 0 for the better.
     """
-    prompts, value = judged.prompts, judged.value
+    prompts = judged.prompts
+    value = judged.value
     if table.goal.minimise:
         flip = table.oriented
         value = replace(value, value=flip(value.value), lower=flip(value.upper), upper=flip(value.lower))

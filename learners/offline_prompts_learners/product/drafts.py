@@ -30,7 +30,8 @@ def score(
     all others any that are mostly unfamiliar.
     """
     chooser = policy if isinstance(policy, Chooser) else Chooser.load(policy)
-    featuriser, scorer = chooser.featuriser, chooser.scorer
+    featuriser = chooser.featuriser
+    scorer = chooser.scorer
     if scorer is None:
         raise ValueError("this policy cannot score: learn again, from logs with 20 or more rows that have a sentence")
     names = [sentence] if sentence else [featuriser.names["sentence"], "sentence"]
@@ -40,7 +41,8 @@ def score(
     sentences = as_text(rows[find_column(rows, *names)])
     refuse(sentences, sentences.isna(), "the sentence is empty")
     obs = _observations(featuriser, rows)
-    scores, unfamiliar = [], []
+    scores = []
+    unfamiliar = []
     for start in range(0, len(rows), BATCH):
         texts = Texts.of(sentences.iloc[start : start + BATCH].tolist(), featuriser.encode)
         scores.append(scorer.scores(texts, obs[start : start + BATCH]))

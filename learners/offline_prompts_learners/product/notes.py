@@ -30,7 +30,8 @@ def on_ratings(words: Wording) -> list[str]:
         return []
     counts = table.counts[table.counts["rows"] >= table.counts["rows"].median() / 2]
     rate = counts["rated"] / counts["rows"]
-    most, least = rate.idxmax(), rate.idxmin()
+    most = rate.idxmax()
+    least = rate.idxmin()
     text = f"Prompts are rated at different rates: {quoted(most)} in {rate[most]:.1%} of its rows, and "
     text += f"{quoted(least)} in {rate[least]:.1%}. "
     if not table.unrated.empty:
@@ -46,7 +47,8 @@ def on_ratings(words: Wording) -> list[str]:
 
 
 def _on_design(words: Wording) -> list[str]:
-    judged, study = words.judged, words.study
+    judged = words.judged
+    study = words.study
     logs = study.data.logs
     notes = []
     if words.table.goal.minimise:
@@ -84,7 +86,8 @@ def _on_design(words: Wording) -> list[str]:
 
 
 def _on_support(words: Wording) -> list[str]:
-    gain, logs = words.judged.gain, words.study.data.logs
+    gain = words.judged.gain
+    logs = words.study.data.logs
     if not gain.explores:
         return []
     notes = []

@@ -26,7 +26,8 @@ def with_other_parts(
     A policy with one prompt for everyone is changed in place, if all rows together favour another.
     """
     featuriser = chooser.featuriser
-    seen, units = [featuriser.seen], [np.asarray(featuriser.seen_units)]
+    seen = [featuriser.seen]
+    units = [np.asarray(featuriser.seen_units)]
 
     def judged(indices: range, record: bool) -> tuple[list[Judgement], Study]:
         judgements = []

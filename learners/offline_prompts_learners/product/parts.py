@@ -117,7 +117,8 @@ def pooled_estimate(estimates: Sequence[Estimate], independent: bool, rivals: in
         least = ndtri(1 - risk) * error
         lower = min(lower + saved, value - least) - (ndtri(1 - risk / rivals) * error - least)
         upper = max(upper - saved, value + least)
-    rows, explores = float(frame["effective_rows"].sum()), bool(frame["explores"].all())
+    rows = float(frame["effective_rows"].sum())
+    explores = bool(frame["explores"].all())
     return Estimate(float(value), float(lower), float(upper), estimates[0].method, rows, unsupported, explores, error)
 
 

@@ -36,14 +36,16 @@ class Sample(NamedTuple):
 
     @classmethod
     def of(cls, table: LogTable, logs: LoggedDataset, fit: Fit) -> Self:
-        rows, none = audiences.sample_rows(logs), np.empty((len(logs), 0), np.float32)
+        rows = audiences.sample_rows(logs)
+        none = np.empty((len(logs), 0), np.float32)
         outcomes = logs.replace(user=none, query=none, sentence_embedding=None, embedding_spans=())
         return cls(table, outcomes, fit.trial.study.data.design.period, rows, logs[rows], audiences.confirmed(fit))
 
 
 def page(report: Report, words: Wording, notes: list[str], chooser: Chooser, sample: Sample) -> str:
     """The report as HTML. Of logged text it holds only prompts and common categories, all escaped."""
-    table, logs = words.table, sample.outcomes
+    table = words.table
+    logs = sample.outcomes
     first_choice = _first_choices(chooser, sample.logs)
     share = np.bincount(first_choice, minlength=logs.n_prompts) / len(first_choice)
 
@@ -91,7 +93,8 @@ def _share_explored(chooser: Chooser, logs: LoggedDataset, first_choice: np.ndar
     """The uniform share, or if that is more, the share of other prompts than the first choice."""
     if chooser.policy.doubt is None:
         return chooser.policy.epsilon
-    policy, rows = RowPolicy.of(chooser.policy, logs), np.arange(len(logs))
+    policy = RowPolicy.of(chooser.policy, logs)
+    rows = np.arange(len(logs))
     parts = chunks(len(logs), logs.n_prompts)
     kept = np.concatenate([np.take_along_axis(policy.probs(rows[at]), first_choice[at, None], 1) for at in parts])
     return max(chooser.policy.epsilon, round(1 - float(kept.mean()), 2))

@@ -106,7 +106,8 @@ def fit_scorer(
 
 
 def _products(data: Data, context: Tensor, dense: Tensor) -> list[_Part]:
-    everyone, any_sentence = Side.constant(context), Side.constant(dense)
+    everyone = Side.constant(context)
+    any_sentence = Side.constant(dense)
     vector, length = torch.arange(dense.shape[1] - 1).split(dense.shape[1] - 2)
     of_sentence = Side.of("meaning", dense, vector, torch.ones(len(vector)))
     of_sentence += Side.of("length", dense, length, torch.ones(1))
@@ -143,7 +144,8 @@ def _tables(weights: dict[_Part, Tensor], context_dim: int, sentence_dim: int) -
     on_context = torch.zeros(context_dim, 1 + _DRAWS)
     on_sentence = torch.zeros(sentence_dim, 1 + _DRAWS)
     context_basis = torch.zeros(context_dim, 0)
-    sentence_bases, crossed = [torch.zeros(sentence_dim, 0)], []
+    sentence_bases = [torch.zeros(sentence_dim, 0)]
+    crossed = []
     for part, table in weights.items():
         if part.context is None or part.sentence is None:
             continue

@@ -66,7 +66,8 @@ class Timeline:
         mean = np.where(rows >= _MIN_ROWS_PER_POINT, totals(points, table.metric) / rows.clip(1), np.nan)
         low, high = (np.nanmin(mean), np.nanmax(mean)) if np.isfinite(mean).any() else (0.0, 1.0)
         padding = _PADDING * (high - low) or 1.0
-        low, high = max(low - padding, table.metric.min()), min(high + padding, table.metric.max())
+        low = max(low - padding, table.metric.min())
+        high = min(high + padding, table.metric.max())
         height = 100 * (high - mean) / (high - low or 1)
         top = 100 - share.cumsum(0)
         series = [

@@ -43,7 +43,8 @@ class Wording:
 
     @property
     def metric(self) -> str:
-        name, costs = self.table.names["reward"], " and ".join(self.table.goal.cost)
+        name = self.table.names["reward"]
+        costs = " and ".join(self.table.goal.cost)
         return f"{name} {'with' if self.table.goal.minimise else 'net of'} the price of {costs}" if costs else name
 
     @property
@@ -52,7 +53,8 @@ class Wording:
             return "the saved policy"
         if self.judged.baseline == "control":
             return f"the control {quoted(str(self.named.control))}"
-        logs, times = self.study.data.logs, self.table.times
+        logs = self.study.data.logs
+        times = self.table.times
         shares = self.study.latest_shares
         what = "the logged choice of prompts" if shares is None else "the logged mix of prompts"
         if shares is not None and shares.max() == 1:
@@ -83,7 +85,8 @@ class Wording:
     @property
     def has_percent(self) -> bool:
         """Whether the baseline is far enough from 0 to divide by."""
-        base, value = abs(self.judged.baseline_value), self.judged.gain
+        base = abs(self.judged.baseline_value)
+        value = self.judged.gain
         one_sign = bool((self.table.metric >= 0).all() or (self.table.metric <= 0).all())
         clear_of_zero = one_sign or base > self.judged.value.upper - self.judged.value.lower
         return clear_of_zero and base * _MAX_PERCENT > max(abs(value.value), np.finfo(float).tiny)
@@ -125,7 +128,8 @@ class Wording:
 
     @property
     def next_step(self) -> str | None:
-        gain, step = self.judged.gain, self.judged.next_step
+        gain = self.judged.gain
+        step = self.judged.next_step
         if self.judged.verdict != "unclear":
             return None
         if self.breached == [self.table.names["reward"]]:

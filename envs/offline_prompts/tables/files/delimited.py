@@ -51,7 +51,9 @@ def read_delimited(file: IO[str], lone: Sequence[str], keep_blank: bool) -> pd.D
     dialect = _dialect(sample, lone)
     check_size(columns=len(dialect.header))
     names = column_names(dialect.header)
-    frames, kept, empty_at_end = [], [], 0
+    frames = []
+    kept = []
+    empty_at_end = 0
     for batch in _batches(sample, file, dialect):
         is_row = batch.rows_to_keep(keep_blank)
         frames.append(pd.DataFrame(dict(zip(names, batch.columns(is_row), strict=True)), copy=False))
@@ -108,17 +110,20 @@ def _batches(sample: list[str], file: IO[str], dialect: _Dialect) -> Iterator["_
     """Of the rows below the header. `sample` has the lines that were read from `file` already."""
     rest = iter(sample)
     _, taken = _parsed(rest, 1, dialect, rows=dialect.top + 1)
-    start, lines = 1 + taken, list(rest)
+    start = 1 + taken
+    lines = list(rest)
     while lines := lines + file.readlines(_BYTES_AT_ONCE):
         text = pa.array(lines, pa.large_string())
         is_short = pc.max(pc.binary_length(text)).as_py() <= cells.MAX_CELL
         if is_short and len(dialect.header) > 1 and '"' not in "".join(lines):
             # Without quotes each line is a row, which Arrow splits several times faster.
-            rows, taken = pc.split_pattern(pc.ascii_rtrim(text, "\r\n"), dialect.separator), len(lines)
+            rows = pc.split_pattern(pc.ascii_rtrim(text, "\r\n"), dialect.separator)
+            taken = len(lines)
         else:
             rows, taken = _parsed(itertools.chain(lines, file), start, dialect, lines=len(lines))
         yield _Batch(rows, start, dialect)
-        start, lines = start + taken, []
+        start = start + taken
+        lines = []
 
 
 def _parsed(
@@ -189,7 +194,8 @@ class _Batch:
         values = self.values
         if pc.any(pc.starts_with(values, "'")).as_py():
             values = pc.replace_substring_regex(values, f"^'({FORMULA})", r"\1")
-        starts, lengths = self.offsets[:-1][kept], self.lengths[kept]
+        starts = self.offsets[:-1][kept]
+        lengths = self.lengths[kept]
         filled = np.append(self.filled, False)
         for at in range(len(self.dialect.header)):
             places = np.where(at < lengths, starts + at, -1)

@@ -10,7 +10,9 @@ import pandas as pd
 from offline_prompts.storage import KEY, VERSIONS
 from offline_prompts.tables.files.frames import from_records
 
-DECISION, FEEDBACK, POLICY = "decision", "feedback", "policy"
+DECISION = "decision"
+FEEDBACK = "feedback"
+POLICY = "policy"
 _REQUIRED = {DECISION: {"id", "time", "prompt", "propensity", "version"}, FEEDBACK: {"id", "time"}, POLICY: {"version"}}
 _LINES_AT_ONCE = 2**15
 
@@ -54,7 +56,8 @@ def _taken_kind(place: str, value: Any) -> str:
     """The record's type, which is taken out of it with its format."""
     if not is_record(value):
         raise ValueError(f"{place} is not a record that serve wrote")
-    version, kind = value.pop(KEY), str(value.pop("type"))
+    version = value.pop(KEY)
+    kind = str(value.pop("type"))
     if not isinstance(version, int | float):
         raise ValueError(f"{place} is not as serve wrote it: {KEY} is {version!r}, and not a number")
     if version != VERSIONS["log folder"]:

@@ -77,7 +77,8 @@ def _values(file: IO[str], torn: list[TornLine]) -> Iterator[tuple[str, Any]]:
 def _in_document(text: str, line: int) -> Iterator[tuple[str, Any]]:
     if len(text) > MAX_DOCUMENT_BYTES:
         raise ValueError(f"it is over the limit of {MAX_DOCUMENT_BYTES // 2**20} MB for JSON: write a record a line")
-    first_line, end = line, 0
+    first_line = line
+    end = 0
     while (start := json.decoder.WHITESPACE.match(text, end).end()) < len(text):  # type: ignore[attr-defined]
         line += text.count("\n", end, start)
         try:

@@ -45,7 +45,8 @@ class Part:
 
 def parts_of(source: str | Path) -> list[Part]:
     """A file, standard input, or the files in a folder or that match a pattern, in the order of their names."""
-    name, inside = str(source), None
+    name = str(source)
+    inside = None
     if "#" in name and not Path(name).exists():
         name, _, inside = name.rpartition("#")
     path = Path(name)
@@ -120,7 +121,8 @@ def _blocks(file: IO[bytes] | gzip.GzipFile) -> Iterator[bytes]:
 def _check_text(file: IO[bytes], longest_line: int) -> None:
     """Reads to the end, which is where gzip checks its sum."""
     decoder = codecs.getincrementaldecoder("utf-8")()
-    line, length = 1, 0
+    line = 1
+    length = 0
     for block in _blocks(file):
         try:
             decoder.decode(block)

@@ -171,7 +171,8 @@ class JointFit:
         width = embedding.shape[1] + (0 if sentences is None else 2 * sentences.dim) + 1
         weight = weights.new_zeros(self._inputs.dim, width)
         weight[-1, -1] = self.rewards.log_odds or 0.0
-        own, quadratic = [], []
+        own = []
+        quadratic = []
         for term, table in tables.items():
             if not isinstance(term.context, Side):
                 continue
@@ -206,7 +207,8 @@ class JointFit:
         """`kept` is which of the prompt's features the model has."""
         data = self.data
         own = torch.zeros(0, data.n_prompts, device=data.device)
-        taste, slopes = [], []
+        taste = []
+        slopes = []
         for term, table in tables.items():
             if term.context is not grouping:
                 continue

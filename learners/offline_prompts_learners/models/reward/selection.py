@@ -89,7 +89,9 @@ def select_models(
     # From standard units to the reward's own, in which the models' levels each include the mean.
     constant = float(data.reward_scaler.scale) * constant + float(data.reward_scaler.mean) * (1 - on_level.sum())
     if joint is not None and chosen == [0]:  # The evidence has scaled it better than one split can.
-        on_effect, on_level, constant = np.ones(1), np.ones(1), 0.0
+        on_effect = np.ones(1)
+        on_level = np.ones(1)
+        constant = 0.0
 
     matter = suffice = bool(evidence.max() > SIGNIFICANT)
     if joint is not None:

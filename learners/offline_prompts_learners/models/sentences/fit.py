@@ -84,7 +84,8 @@ class SentenceFit:
         return Recurring.of(self._label[rows], self._examples.action[rows], self._data.n_prompts, self._target.shape[1])
 
     def _model(self, rows: Tensor, additive: Additive) -> SentenceModel:
-        data, interaction = self._data, self._interaction
+        data = self._data
+        interaction = self._interaction
         recurring = self._recurring(rows)
         rank = 0 if interaction is None else RANK
         model = SentenceModel(self._inputs, self._outputs, data.n_prompts, rank, len(recurring.first_row))

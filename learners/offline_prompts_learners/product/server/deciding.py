@@ -138,8 +138,10 @@ class Decider:
         for row, request in enumerate(requests):
             if request.allowed is not None:
                 servable[row] = request.allowed
-        known, added = servable[:, : self._known], servable[:, self._known :]
-        of_policy, withheld = np.zeros(known.shape), np.zeros(servable.shape, bool)
+        known = servable[:, : self._known]
+        added = servable[:, self._known :]
+        of_policy = np.zeros(known.shape)
+        withheld = np.zeros(servable.shape, bool)
         if self.chooser is not None:
             policy = self.chooser.policy
             obs = self.chooser.featuriser.encoded([request.values for request in requests])

@@ -57,7 +57,8 @@ class Logbook:
 
     def close(self) -> None:
         with self._swapping:
-            file, self._file = self._file, None
+            file = self._file
+            self._file = None
         if file is not None:
             threading.Thread(target=_sync_and_close, args=[file]).start()
 

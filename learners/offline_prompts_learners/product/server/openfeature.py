@@ -80,9 +80,15 @@ async def _evaluated(service: Service, flag: str, asked: Evaluate) -> dict[str, 
 
 def _failure(flag: str, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        status, code, details = 413 if error.status_code == 413 else 400, "PARSE_ERROR", error.detail
+        status = 413 if error.status_code == 413 else 400
+        code = "PARSE_ERROR"
+        details = error.detail
     elif isinstance(error, OSError):
-        status, code, details = 503, "GENERAL", str(error)
+        status = 503
+        code = "GENERAL"
+        details = str(error)
     else:
-        status, code, details = 400, "INVALID_CONTEXT", str(error)
+        status = 400
+        code = "INVALID_CONTEXT"
+        details = str(error)
     return answer({"key": flag, "errorCode": code, "errorDetails": details}, status)
