@@ -15,10 +15,14 @@ from offline_prompts_learners import Evaluator
 
 Objective = Callable[[dict[str, Any], int], float]  # From parameters and a seed to one noisy result.
 Bounds = Mapping[str, tuple[float, float]]
+_PERTURBATION_DECAY = 0.101  # Spall's (1998) exponent.
+_RUNS_PER_WEIGHT = 2  # At random points, before a quadratic is trusted.
 
 
 @dataclass(frozen=True)
 class Search:
+    """The `best` parameters found, and each run's parameters and result."""
+
     best: dict[str, Any]
     trials: list[tuple[dict[str, Any], float]]
 
@@ -97,15 +101,15 @@ def spsa(
     for iteration in range(1, iterations + 1):
         gradient = np.zeros(len(point))
         for _ in range(batch):
-            shift = trials.rng.choice([-1, 1], len(point)) * perturbation / iteration**0.101
+            shift = trials.rng.choice([-1, 1], len(point)) * perturbation / iteration**_PERTURBATION_DECAY
             shared = trials.new_seed()
             up = np.clip(point + shift, 0, 1)
             down = np.clip(point - shift, 0, 1)
-            gradient += (trials.run(trials.at(up), shared) - trials.run(trials.at(down), shared)) / (up - down) / batch
+            rise = trials.run(trials.at(up), shared) - trials.run(trials.at(down), shared)
+            gradient += rise / (up - down) / batch
         squares += float(gradient @ gradient)
-        point = np.clip(
-            point + step * patience / (patience + count) * gradient / (np.sqrt(squares / iteration) or 1), 0, 1
-        )
+        usual_size = np.sqrt(squares / iteration) or 1
+        point = np.clip(point + step * patience / (patience + count) * gradient / usual_size, 0, 1)
         count += step_rule == "harmonic" or bool(gradient @ previous < 0)
         previous = gradient
     return Search(trials.at(point), trials.done)
@@ -156,7 +160,8 @@ def response_surface(
         return minimize(lambda point: -features(point) @ weights, start, bounds=[(0, 1)] * size).x
 
     points: list[np.ndarray] = []
-    if budget < (opening := 2 * len(features(np.zeros(size)))):
+    opening = _RUNS_PER_WEIGHT * len(features(np.zeros(size)))
+    if budget < opening:
         raise ValueError(f"budget must be at least {opening} for {size} parameters")
     while len(points) < budget:
         draw = trials.rng.standard_normal(size)

@@ -14,6 +14,7 @@ from offline_prompts.wrappers import bandit_of
 # Separate random streams, so that a policy is never evaluated on its training contexts, even under the same seed.
 _COLLECT = 1
 _EVALUATE = 2
+_ROUNDING = 1e-5  # An optimum within this share of the uniform policy's value leaves nothing to gain.
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,8 @@ def evaluate(env: Any, policy: Any, n: int = 10_000, seed: int = 0) -> Evaluatio
     mean = float(value.mean())
     uniform = float(by_prompt.mean())
     optimal = float(best.mean())
-    optimality = (mean - uniform) / (optimal - uniform) if optimal - uniform > 1e-5 * abs(best).mean() else None
+    to_gain = optimal - uniform
+    optimality = (mean - uniform) / to_gain if to_gain > _ROUNDING * abs(best).mean() else None
     return Evaluation(mean, float(value.std() / np.sqrt(n)), optimality, uniform, float(by_prompt.max()), optimal)
 
 

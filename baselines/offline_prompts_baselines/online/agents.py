@@ -47,6 +47,7 @@ class BeliefAgent:
         within("theta", self.theta)
 
     def index(self, obs: np.ndarray) -> np.ndarray:
+        """(n_prompts,), for one (user_dim + query_dim,) observation."""
         raise NotImplementedError
 
     def act(self, obs: np.ndarray) -> int:
@@ -131,11 +132,15 @@ class Gittins(BeliefAgent):
 
     def index(self, obs: np.ndarray) -> np.ndarray:
         std = self.state.std(obs)
-        s = (std / self.state.noise) ** 2 / -np.log(self.theta)
-        far = np.maximum(s, 15)
-        pieces = [np.sqrt(s / 2), 0.49 - 0.11 / np.sqrt(s), 0.63 - 0.26 / np.sqrt(s), 0.77 - 0.58 / np.sqrt(s)]
-        tail = np.sqrt(np.maximum(2 * np.log(far) - np.log(np.log(far)) - np.log(16 * np.pi), 0))
-        return self.state.mean(obs) + std * np.select([s <= 0.2, s <= 1, s <= 5, s <= 15], pieces, tail)
+        return self.state.mean(obs) + std * _stopping_boundary((std / self.state.noise) ** 2 / -np.log(self.theta))
+
+
+def _stopping_boundary(s: np.ndarray) -> np.ndarray:
+    """Brezzi and Lai's psi(s), with their constants."""
+    far = np.maximum(s, 15)
+    pieces = [np.sqrt(s / 2), 0.49 - 0.11 / np.sqrt(s), 0.63 - 0.26 / np.sqrt(s), 0.77 - 0.58 / np.sqrt(s)]
+    tail = np.sqrt(np.maximum(2 * np.log(far) - np.log(np.log(far)) - np.log(16 * np.pi), 0))
+    return np.select([s <= 0.2, s <= 1, s <= 5, s <= 15], pieces, tail)
 
 
 @dataclass

@@ -10,8 +10,10 @@ from offline_prompts_learners.models.reward.bilinear import MAX_BILINEAR, penalt
 from offline_prompts_learners.nn.ridge import Posterior, ridge
 from offline_prompts_learners.nn.scaling import Standardise
 
-_FIRST_FIT = 16
-_GROWTH = 1.2
+_FIRST_FIT = 16  # Steps.
+_GROWTH = 1.2  # Between fits, so that all of them cost a few times the last.
+_ROUNDS = 5  # Of estimating the prior and the noise.
+_TINY = 1e-30  # Keeps a standard deviation above 0, since rules divide by it.
 
 
 class LookupBelief:
@@ -78,7 +80,7 @@ class LinearBelief:
         features = self.view.all(obs)
         features = features - features.mean(0)
         variance = np.vecdot(features @ (root @ root.T), features)
-        return np.sqrt(np.maximum(variance, 0) + self._unseen(obs) ** 2 + 1e-30)
+        return np.sqrt(np.maximum(variance, 0) + self._unseen(obs) ** 2 + _TINY)
 
     def deviation(self, obs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         own = rng.standard_normal(self.view.n_prompts)
@@ -88,20 +90,23 @@ class LinearBelief:
         return self._along(obs, draw) + self._unseen(obs) * own
 
     def update(self, obs: np.ndarray, action: int, reward: float, info: dict[str, Any]) -> None:
-        self.history.append((np.array(obs), action, reward, self.view.note(obs, action, info)))
+        note = self.view.note(obs, action, info)
+        self.history.append((np.array(obs), action, reward, note))
         self.seen += 1
         if self.seen >= self.next_fit:
             self._fit()
         elif self.posterior is not None:
-            features = self.view.logged(obs[None], np.array([action]), [self.history[-1][3]])[0]
-            design = np.outer(self._context(obs), np.append(features, 1)).ravel().astype(np.float32)
-            # Potter's square-root form keeps the covariance positive, and ready to sample from.
-            projected = design @ self.root
-            variance = float(projected @ projected) + self.noise**2
-            direction = self.root @ projected
-            self.weights += direction * (reward - self.level - design @ self.weights) / variance
-            factor = 1 / (variance + self.noise * variance**0.5)
-            torch.from_numpy(self.root).addr_(torch.from_numpy(direction), torch.from_numpy(projected), alpha=-factor)
+            features = self.view.logged(obs[None], np.array([action]), [note])[0]
+            self._add_row(np.outer(self._context(obs), np.append(features, 1)).ravel().astype(np.float32), reward)
+
+    def _add_row(self, design: np.ndarray, reward: float) -> None:
+        """Potter's square-root form of the Kalman update keeps the covariance positive, and ready to sample from."""
+        projected = design @ self.root
+        variance = float(projected @ projected) + self.noise**2
+        direction = self.root @ projected
+        self.weights += direction * (reward - self.level - design @ self.weights) / variance
+        factor = 1 / (variance + self.noise * variance**0.5)
+        torch.from_numpy(self.root).addr_(torch.from_numpy(direction), torch.from_numpy(projected), alpha=-factor)
 
     def _fit(self) -> None:
         obs, action, reward, notes = zip(*self.history, strict=True)
@@ -121,7 +126,7 @@ class LinearBelief:
             design = torch.from_numpy(self._context(contexts)[:, :, None] * features[:, None]).flatten(1).float()
             gram = (design.T @ design)[None]
             moment = (target @ design)[None]
-            fits[form] = ridge(gram, moment, len(target), len(target), groups, rounds=5)
+            fits[form] = ridge(gram, moment, len(target), len(target), groups, rounds=_ROUNDS)
         self.view.centred, self.posterior = min(fits.items(), key=lambda fit: fit[1].noise)
         self.weights = spread * self.posterior.mean[0].numpy()
         self.noise = spread * self.posterior.noise**0.5
@@ -129,14 +134,17 @@ class LinearBelief:
         self.next_fit = int(self.seen * _GROWTH)
 
     def _context(self, obs: np.ndarray) -> np.ndarray:
+        """[the standardised observation, 1]"""
         context = np.ones((*obs.shape[:-1], self.shape[0]), np.float32)
         context[..., :-1] = self.standardise(obs)
         return context
 
     def _root(self, obs: np.ndarray) -> np.ndarray:
+        """(dim + 1, weights): a square root of the covariance of this context's taste."""
         return (self._context(obs) @ self.root.reshape(self.shape[0], -1)).reshape(self.shape[1], -1)
 
     def _along(self, obs: np.ndarray, taste: np.ndarray) -> np.ndarray:
+        """(n_prompts,): what a (dim + 1,) `taste` makes of each prompt."""
         return self.view.all(obs) @ taste[:-1].astype(np.float32) + taste[-1]
 
     def _unseen(self, obs: np.ndarray) -> np.ndarray:

@@ -13,9 +13,13 @@ from offline_prompts_learners.models.sentences import SentenceModel
 from offline_prompts_learners.nn.scaling import standardised
 
 _ASK_AT = (16, 500)  # A generator is asked twice: at once, and when most queries will have come by.
+_PRIOR_ROWS = (0.05, 1)  # The least and the most rows that the model's word on a prompt's sentence is worth.
+_TINY = 1e-6
 
 
 class PromptView:
+    """Each prompt's standardised embedding, whatever the context."""
+
     forms: tuple[bool, ...] = (False,)  # The values of `centred` that a belief may choose from.
     centred = False
 
@@ -65,16 +69,14 @@ class SentenceView(PromptView):
         self.surprise = np.zeros((self.n_prompts, self.dim), np.float32)
         self.asked = 0
         self.spread = 0.0
-        self.last = b"", self.surprise
+        self.last = b"", self.surprise  # The last observation's bytes, and `all` of it.
 
     def all(self, obs: np.ndarray) -> np.ndarray:
         if self.model is not None and self.last[0] != obs.tobytes():
             query = torch.tensor(obs[None, self.user_dim :], dtype=torch.float32)
             mean = self.model.mean(query, torch.arange(self.n_prompts)[None])[0].numpy()
-            self.last = (
-                obs.tobytes(),
-                mean - self._origin(obs[None]) + self.surprise / (self.count[:, None] + self.pull),
-            )
+            correction = self.surprise / (self.count[:, None] + self.pull)
+            self.last = obs.tobytes(), mean - self._origin(obs[None]) + correction
         return self.last[1]
 
     def doubt(self) -> np.ndarray:
@@ -115,7 +117,7 @@ class SentenceView(PromptView):
         )
         self.model = Problem(logs, self.generator, self.seed, generator_calls=self.calls, needs=["sentences"]).sentences
         self.standardise = self.model.outputs.for_arrays()
-        between = float(self.model.offset.numpy()[:-1][self.count > 0].var(0).mean()) + 1e-6
-        self.pull = np.float32(np.clip(float(self.model.noise) / between, 0.05, 1))
+        between = float(self.model.offset.numpy()[:-1][self.count > 0].var(0).mean()) + _TINY
+        self.pull = np.float32(np.clip(float(self.model.noise) / between, *_PRIOR_ROWS))
         self.spread = between**0.5 if self.generator is None else 0.0
         self.surprise[:] = 0

@@ -117,7 +117,7 @@ def _workflow(rows: int, prompts: int, folder: Path, quick: bool) -> Rows:
     for name, (call, arguments) in steps.items():
         result = f"{seconds(call):.2f} s"
         if not quick:
-            result += f"; as a command {seconds(partial(command, name.split()[0], *arguments)):.1f} s"
+            result += f"; as a command {seconds(partial(command, name, *arguments)):.1f} s"
         yield f"{name}, {rows} rows", result
     chooser = product.Chooser.load(saved)
     request = table.iloc[0].to_dict()

@@ -23,6 +23,12 @@ from offline_prompts.text.cache import digest
 from offline_prompts.text.encoder import TextEncoder
 from offline_prompts.text.projection import principal_components, project
 
+_HELD_OUT = 0.1  # Of the ratings, for the AUC.
+_SAMPLE = 1000  # Texts that principal components are found in.
+# Texts between checkpoints.
+_GENERATED_AT_ONCE = 1000
+_ENCODED_AT_ONCE = 2048
+
 
 def build(out: str | Path, recipe: Recipe | None = None, prompts: Sequence[str] | None = None) -> World:
     """Makes a world in the folder `out`, which must not hold one yet. Runs as it is under `accelerate launch`."""
@@ -52,7 +58,7 @@ def build(out: str | Path, recipe: Recipe | None = None, prompts: Sequence[str] 
     features = TextEncoder(*recipe.feature_model, is_llm=recipe.feature_encoder is None)
 
     def embed(label: str, texts: list[str], n_fit: int) -> tuple[np.ndarray, np.ndarray]:
-        sample = [texts[row] for row in np.random.default_rng(recipe.seed).permutation(n_fit)[:1000]]
+        sample = [texts[row] for row in np.random.default_rng(recipe.seed).permutation(n_fit)[:_SAMPLE]]
         projection = principal_components(work.encode(f"Sampling {label}", features, sample), recipe.dim)
         return work.encode(f"Encoding {label}", features, texts, projection), projection
 
@@ -115,7 +121,7 @@ def _train_simulator(
 ) -> tuple[simulator.ById, simulator.ByDescription, np.ndarray, dict[str, float]]:
     """The two models, the map from the encoder's output to content, and held-out AUCs with two controls."""
     rng = np.random.default_rng(recipe.seed)
-    held_out = rng.random(len(likes.liked)) < 0.1
+    held_out = rng.random(len(likes.liked)) < _HELD_OUT
     train = likes.take(~held_out)
     auc = {}
     key = [
@@ -162,7 +168,7 @@ class _Work:
         return self.folder / f"{digest(key)}.safetensors"
 
     def generate(self, label: str, llm: Any, instructions: list[str]) -> list[str]:
-        return [text for piece in self._shared(label, instructions, 1000, llm.generate) for text in piece]
+        return [text for piece in self._shared(label, instructions, _GENERATED_AT_ONCE, llm.generate) for text in piece]
 
     def encode(
         self, label: str, encoder: TextEncoder, texts: list[str], projection: np.ndarray | None = None
@@ -176,7 +182,7 @@ class _Work:
                 )
             return load_arrays(path, "build step")[0][""]
 
-        return np.concatenate(self._shared(label, texts, 2048, piece))
+        return np.concatenate(self._shared(label, texts, _ENCODED_AT_ONCE, piece))
 
     def _shared(self, label: str, items: list[str], size: int, work: Callable[[list[str]], Any]) -> list[Any]:
         """`work` must remember its results: each process does its pieces, and then all read all."""

@@ -59,9 +59,8 @@ def clean_title(title: str) -> str:
 def _read_folder(folder: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
     files = {path.name.lower(): path for path in sorted(folder.rglob("*"), key=lambda path: -len(path.parts))}
     if {"u.data", "u.item"} <= files.keys():
-        movies = _movie_lines(
-            files["u.item"], "|", "latin-1", ["item", "title", "date", "video", "url", *_FLAGS.split()]
-        )
+        names = ["item", "title", "date", "video", "url", *_FLAGS.split()]
+        movies = _movie_lines(files["u.item"], "|", "latin-1", names)
         flags = movies[_FLAGS.split()[1:]].astype(bool)
         movies["genres"] = ["|".join(flags.columns[row]) for row in flags.to_numpy()]
         return _rating_lines(files["u.data"], "\t"), movies
@@ -125,6 +124,5 @@ def _tidy(ratings: pd.DataFrame, movies: pd.DataFrame) -> tuple[pd.DataFrame, pd
             f"ratings, row {row + 1}: no user, no rating, or no title for item {ratings['item'].iloc[row]}"
         )
     genres = movies["genres"].fillna("").str.replace("(no genres listed)", "").str.replace("|", ", ")
-    return ratings[["user", "item", "rating"]], pd.DataFrame(
-        {"title": movies["title"].map(clean_title), "genres": genres}
-    )
+    catalogue = pd.DataFrame({"title": movies["title"].map(clean_title), "genres": genres})
+    return ratings[["user", "item", "rating"]], catalogue

@@ -14,6 +14,8 @@ from offline_prompts.movies.world import ENCODER_FOLDER, World
 from offline_prompts.text.cached_encoder import CachedEncoder
 from offline_prompts.text.llm import LLM
 
+_REWARD_SCALE = 10  # The paper's.
+
 
 class MovieGenerator:
     """The frozen LLM's description of a movie, which is recognised by its query features.
@@ -60,6 +62,7 @@ class MovieGenerator:
         return embedding
 
     def write(self, movies: np.ndarray, prompts: list[Any]) -> list[str]:
+        """The LLM's sentence for each movie's index and its prompt's text, or None for no prompt."""
         world = self.world
         pairs = zip(movies, prompts, strict=True)
         return self.llm.generate([world.recipe.instruction(world.titles[m], world.genres[m], p) for m, p in pairs])
@@ -114,9 +117,10 @@ class MovieSimulator:
         movie = contexts.item_id
         content = self._looked_up(world.content, self.encode, movie, action, sentences)
         bias, plain = self._baseline(user, movie)
-        return 10 * (expit(bias + np.vecdot(world.taste.take(user, 0), content)) - plain)  # type: ignore[arg-type]
+        return _REWARD_SCALE * (expit(bias + np.vecdot(world.taste.take(user, 0), content)) - plain)  # type: ignore[arg-type]
 
     def values(self, contexts: Contexts) -> np.ndarray:
+        """(n, n_prompts) expected rewards, if the world stores every sentence."""
         world = self.world
         user = np.asarray(contexts.user_id)
         movie = np.asarray(contexts.item_id)
@@ -124,7 +128,7 @@ class MovieSimulator:
         for one in np.unique(movie):
             fit[movie == one] = world.taste[user[movie == one]] @ world.content[self.table[one]].T
         bias, plain = self._baseline(user, movie)
-        return 10 * (expit(bias[:, None] + fit) - plain[:, None])
+        return _REWARD_SCALE * (expit(bias[:, None] + fit) - plain[:, None])
 
     def _looked_up(
         self, stored: np.ndarray, encode: CachedEncoder, movie: Any, action: np.ndarray, sentences: Sentences

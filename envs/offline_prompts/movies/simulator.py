@@ -13,6 +13,19 @@ from torch import Tensor, nn
 from offline_prompts.progress import tracked
 from offline_prompts.storage import load_arrays, save_arrays
 
+# Half the precisions of normal priors: on the biases, the embeddings by id, the tastes' moves from those, and the head.
+_BIAS_PENALTY = 0.5
+_EMBEDDING_PENALTY = 2.5
+_MOVE_PENALTY = 5
+_HEAD_PENALTY = 100
+_START_STD = 0.1
+_HIDDEN = 32
+# Adam's rates. Fine-tuning starts from a fitted model, and the encoder has BERT's usual rate (Devlin et al., 2019).
+_RATE = 3e-2
+_FINE_TUNING_RATE = 1e-3
+_ENCODER_RATE = 2e-5
+_EPOCHS_PER_CHECKPOINT = 10  # Where they are quick. Fine-tuning saves after each.
+
 
 @dataclass(frozen=True)
 class Likes:
@@ -55,7 +68,7 @@ class Biases(nn.Module):
         return 0.0
 
     def prior(self) -> Tensor:
-        return 0.5 * (self.user_bias.square().sum() + self.movie_bias.square().sum())
+        return _BIAS_PENALTY * (self.user_bias.square().sum() + self.movie_bias.square().sum())
 
 
 class ById(Biases):
@@ -65,11 +78,11 @@ class ById(Biases):
         super().__init__(likes)
 
         def random(*shape: int) -> nn.Parameter:
-            return nn.Parameter(torch.tensor(rng.normal(0, 0.1, shape), dtype=torch.float32))
+            return nn.Parameter(torch.tensor(rng.normal(0, _START_STD, shape), dtype=torch.float32))
 
         self.taste = random(likes.n_users, dim)
         self.content = random(likes.n_movies, dim)
-        self.layers = nn.ParameterList([random(dim, 32), random(dim, 32), random(32)] if neural else [])
+        self.layers = nn.ParameterList([random(dim, _HIDDEN), random(dim, _HIDDEN), random(_HIDDEN)] if neural else [])
 
     def match(self, movies: Tensor, user: Tensor, place: Tensor) -> Tensor:
         content = self.content[movies]
@@ -81,7 +94,8 @@ class ById(Biases):
         return match
 
     def prior(self) -> Tensor:
-        return super().prior() + 2.5 * sum(part.square().sum() for part in (self.taste, self.content, *self.layers))
+        squares = sum(part.square().sum() for part in (self.taste, self.content, *self.layers))
+        return super().prior() + _EMBEDDING_PENALTY * squares
 
 
 class ByDescription(Biases):
@@ -101,7 +115,8 @@ class ByDescription(Biases):
         return (self.taste.index_select(0, user) * (self.describe(movies) @ self.head).index_select(0, place)).sum(1)
 
     def prior(self) -> Tensor:
-        return super().prior() + 5 * (self.taste - self.start).square().sum() + 100 * self.head.square().sum()
+        moved = (self.taste - self.start).square().sum()
+        return super().prior() + _MOVE_PENALTY * moved + _HEAD_PENALTY * self.head.square().sum()
 
 
 class FineTuned(ByDescription):
@@ -120,21 +135,17 @@ class FineTuned(ByDescription):
         self.projection = nn.Buffer(torch.tensor(projection))
 
     def describe(self, movies: Tensor) -> Tensor:
-        return (
-            self.pooled([self.descriptions[movie] for movie in movies.tolist()]) @ self.projection[:-1]
-            + self.projection[-1]
-        )
+        vectors = self.pooled([self.descriptions[movie] for movie in movies.tolist()])
+        return vectors @ self.projection[:-1] + self.projection[-1]
 
 
 def train(model: Biases, likes: Likes, epochs: int, accelerator: Accelerator, checkpoint: Path, seed: int) -> None:
     """Maximises the posterior with Adam, each process on its share of a step's movies. Resumes from `checkpoint`."""
     tuned = isinstance(model, FineTuned)
-    groups = [
-        {"params": [p for name, p in model.named_parameters() if name.startswith("encoder.") == inside], "lr": rate}
-        for inside, rate in ((False, 1e-3 if tuned else 3e-2), (True, 2e-5))
-    ]
-    optimiser = torch.optim.Adam(groups)
-    rates = [group["lr"] for group in optimiser.param_groups]
+    own = [weight for name, weight in model.named_parameters() if not name.startswith("encoder.")]
+    encoders = [weight for name, weight in model.named_parameters() if name.startswith("encoder.")]
+    optimiser = torch.optim.Adam([{"params": own}, {"params": encoders}])
+    rates = _FINE_TUNING_RATE if tuned else _RATE, _ENCODER_RATE
     done = 0
     model.to(accelerator.device)
     if checkpoint.exists():
@@ -153,13 +164,14 @@ def train(model: Biases, likes: Likes, epochs: int, accelerator: Accelerator, ch
             optimiser.zero_grad()
             accelerator.backward((error * steps * ranks + prior) / len(likes.liked))
             optimiser.step()
-        if accelerator.is_main_process and (tuned or (epoch + 1) % 10 == 0 or epoch + 1 == epochs):
+        if accelerator.is_main_process and (tuned or (epoch + 1) % _EPOCHS_PER_CHECKPOINT == 0 or epoch + 1 == epochs):
             _save(model, optimiser, checkpoint, epoch + 1)
     accelerator.wait_for_everyone()
 
 
 @torch.no_grad()
 def auc(model: Biases, likes: Likes, device: torch.device) -> float:
+    """The area under the ROC curve of the model's logits for these `likes`."""
     groups = np.array_split(np.arange(likes.n_movies), -(-likes.n_movies // model.movies_per_step))
     parts = [(model(*batch[:3])[0], batch[3]) for batch in likes.batches(groups, device)]
     logits, liked = (torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True))

@@ -13,6 +13,9 @@ from offline_prompts.env import PromptEnv, PromptVectorEnv
 from offline_prompts.fingerprint import Fingerprint
 from offline_prompts.synthetic import parts
 
+_PROBES = 20_000  # Rounds that a reward's scale is calibrated on.
+_MAX_OFFSET = 20  # In standard deviations, beyond which no click rate lies.
+
 
 def synthetic_bandit(
     *,
@@ -83,8 +86,8 @@ def synthetic_bandit(
         judge = replace(judge, hidden=writer, hears_sentence=False)
         writer = parts.VectorGenerator(np.add, 0 * writer.query_matrix, 0 * writer.by_prompt, 1.0)
     if reward != "bilinear":
-        probe = contexts(20_000, probe_rng)
-        action = probe_rng.integers(n_prompts, size=20_000)
+        probe = contexts(_PROBES, probe_rng)
+        action = probe_rng.integers(n_prompts, size=_PROBES)
         heard = judge.heard(probe, action, writer(probe.query, action, probe_rng))[:, :, None]
         judge = replace(judge, response=_calibrated(reward, click_rate, judge.taste(probe), heard))
     return Bandit(
@@ -102,9 +105,13 @@ def _calibrated(reward: str, click_rate: float, taste: np.ndarray, heard: np.nda
     """Clicks at the asked rate from a standardised score, or a peak whose rewards vary as much as bilinear ones."""
     spread = float(parts.bilinear(taste, heard, 0).std())
     if reward == "binary":
-        offset = brentq(lambda at: parts.Clicks(at, 1 / spread)(taste, heard, 0).mean() - click_rate, -20, 20)
-        return parts.Clicks(offset, 1 / spread)
-    peak = parts.Peak(1.0, float(heard.std()) * (heard.shape[1] / 2) ** 0.5, float(heard.std()), float(taste.std()))
+
+        def excess_clicks(offset: float) -> float:
+            return parts.Clicks(offset, 1 / spread)(taste, heard, 0).mean() - click_rate
+
+        return parts.Clicks(brentq(excess_clicks, -_MAX_OFFSET, _MAX_OFFSET), 1 / spread)
+    reach = float(heard.std())
+    peak = parts.Peak(height=1.0, width=reach * (heard.shape[1] / 2) ** 0.5, reach=reach, taste_std=float(taste.std()))
     return replace(peak, height=spread / float(peak(taste, heard, 0).std()))
 
 

@@ -138,7 +138,8 @@ def number_of(cell: Any, mark: str | None = None) -> float:
     elif (word := _AROUND_THUMBS.sub("", bare)) in _THUMBS:
         return _THUMBS[word]
     else:
-        bare, scale = bare.removesuffix("%"), 100 if bare.endswith("%") else 1
+        scale = 100 if bare.endswith("%") else 1
+        bare = bare.removesuffix("%")
         readings = [_read(bare, one) for one in (mark if mark in (".", ",") else ".", ".", ",")]
         in_doubt = mark == UNSURE or (mark is None and "," in bare)
         if in_doubt and None not in readings and readings[1] != readings[2]:

@@ -77,6 +77,27 @@ def _attention(
 AttentionInterface.register(ATTENTION, _attention)
 
 
+def _distinct_tokens(
+    inputs: list[list[int]], prefix: int, width: int
+) -> tuple[list[int], list[int], list[int], list[list[int]]]:
+    """The nodes of the inputs' trie after `prefix`: their tokens and positions, and `_History`'s two indices."""
+    trie: dict[tuple[int, int], int] = {}
+    tokens: list[int] = []
+    positions = []
+    owner = []
+    token_of = []
+    for index, row in enumerate(inputs):
+        path = [-1]
+        for place, token in enumerate(row[prefix:]):
+            path.append(trie.setdefault((path[-1], token), len(trie)))
+            if path[-1] == len(tokens):
+                tokens.append(token)
+                positions.append(prefix + place)
+                owner.append(index * width + place)
+        token_of.append(path[1:] + path[-1:] * (width + 1 - len(path)))
+    return tokens, positions, owner, token_of
+
+
 def decode(
     model: Any,
     inputs: list[list[int]],
@@ -105,20 +126,7 @@ def decode(
         nothing = torch.empty(2, model.config.num_key_value_heads, 0, attention.head_dim).to(model.device, model.dtype)
         history.shared = dict.fromkeys(range(model.config.num_hidden_layers), nothing)
 
-    trie: dict[tuple[int, int], int] = {}
-    tokens: list[int] = []
-    positions = []
-    owner = []
-    token_of = []
-    for index, row in enumerate(inputs):
-        path = [-1]
-        for place, token in enumerate(row[prefix:]):
-            path.append(trie.setdefault((path[-1], token), len(trie)))
-            if path[-1] == len(tokens):
-                tokens.append(token)
-                positions.append(prefix + place)
-                owner.append(index * width + place)
-        token_of.append(path[1:] + path[-1:] * (width + 1 - len(path)))
+    tokens, positions, owner, token_of = _distinct_tokens(inputs, prefix, width)
     slots = torch.arange(history.room, device=model.device)
     real = (slots < lengths[:, None]) | (slots >= width)
     history.token_of = tensor(token_of)

@@ -13,6 +13,7 @@ from offline_prompts.text.sentence_encoder import local_first
 from offline_prompts.text.weights import frozen_llm, own_device
 
 _BATCH_TOKENS = 2048
+_MAX_TOKENS = 512  # BERT's limit, for tokenizers that declare none.
 
 
 @dataclass
@@ -33,7 +34,7 @@ class TextEncoder:
     def tokenizer(self) -> Any:
         tokenizer: Any = local_first(transformers.AutoTokenizer.from_pretrained, self.name, padding_side="right")
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        tokenizer.model_max_length = min(tokenizer.model_max_length, 512)
+        tokenizer.model_max_length = min(tokenizer.model_max_length, _MAX_TOKENS)
         return tokenizer
 
     @cached_property

@@ -66,9 +66,8 @@ class Logbook:
         """The file to write to, and its size."""
         if self._file is not None:
             status = os.fstat(self._file)
-            if (
-                status.st_nlink and status.st_size < _FILE_BYTES and now.date() == self._day
-            ):  # With no link, it's deleted.
+            is_deleted = not status.st_nlink
+            if not is_deleted and status.st_size < _FILE_BYTES and now.date() == self._day:
                 return self._file, status.st_size
             self.close()
         self._folder.mkdir(parents=True, exist_ok=True)
