@@ -104,6 +104,7 @@ def test_the_topic_of_a_query_in_a_script_that_the_encoder_cannot_read():
     [lambda n: 5000 + n, lambda n: 10**9 * (1 + 8 * (n % 2)) + n, lambda n: 10**18 + n, "shop-{}".format],
     ids=["small", "far apart", "19 digits", "words"],
 )
+@pytest.mark.usefixtures("bilinear_only")
 def test_ids_teach_what_a_group_by_would(spell, tmp_path):
     rng = np.random.default_rng(0)
     shop, prompt = rng.integers(1200, size=36_000), rng.integers(3, size=36_000)
