@@ -2,12 +2,15 @@ import coba
 import numpy as np
 import pytest
 from helpers import synthetic
+from hypothesis import given
+from hypothesis import strategies as st
 from mabwiser.mab import LearningPolicy
 from scipy.integrate import quad
 from scipy.stats import norm
 
 import offline_prompts as op
 import offline_prompts_baselines as ob
+from offline_prompts_baselines.experiments.peers import climb
 from offline_prompts_baselines.online.beliefs import LinearBelief, LookupBelief
 from offline_prompts_baselines.online.views import PromptView
 
@@ -121,12 +124,38 @@ def test_sentences_beat_prompt_embeddings_and_logs_give_a_head_start():
         lambda env: ob.PolicyGradient(env, 0.02, 16),
         lambda env: ob.VowpalWabbit(env, "--epsilon 0.2 -q xe -l 0.05"),
         lambda env: ob.MABWiser(env, LearningPolicy.LinUCB(0.3), warm_start=0.5),
+        lambda env: ob.ContextualBandits(env),
+        lambda env: ob.LinUCB(env),
         lambda env: ob.Coba(env),
         lambda env: ob.Coba(env, coba.VowpalEpsilonLearner(0.2, [1, "a", "ax"], learning_rate=0.05)),
     ],
 )
 def test_other_agents_learn(make, linear_env):
     assert ob.run_online(linear_env, make(linear_env), 1200, final_contexts=200).final_optimality > 0.4
+
+
+@pytest.mark.parametrize("alpha", [0.2, 2])
+def test_linucb_chooses_as_cobas_does(alpha, linear_env):
+    theirs = ob.Coba(linear_env, coba.LinUCBLearner(alpha, [1, "x", "a", "ax"]))
+    ours = ob.LinUCB(linear_env, alpha)
+    runs = [ob.run_online(linear_env, agent, 300, final_contexts=1) for agent in (ours, theirs)]
+    assert np.array_equal(runs[0].rewards, runs[1].rewards)
+
+
+@given(st.floats(-6, 6), st.floats(-6, 6))
+def test_tuning_leaves_its_start_for_the_nearest_setting_to_the_peak(alpha, ridge):
+    def score(settings):
+        return -abs(np.log(settings["alpha"]) - alpha) - abs(np.log(settings["ridge"]) - ridge)
+
+    tried = climb(score, {"alpha": 1, "ridge": 1})
+    best, _ = tried[0]
+    for name, peak in (("alpha", alpha), ("ridge", ridge)):
+        assert abs(np.log(best[name]) - peak) < np.log(3) / 2 + 0.01
+        assert min(one[name] for one, _ in tried) < best[name] < max(one[name] for one, _ in tried)
+
+
+def test_tuning_stops_on_a_plateau():
+    assert climb(lambda settings: 0.0, {"alpha": 3}) == [({"alpha": 3}, 0), ({"alpha": 9}, 0), ({"alpha": 1}, 0)]
 
 
 def test_vowpal_wabbit_learns_offline_and_reused_examples_change_nothing(linear_env):

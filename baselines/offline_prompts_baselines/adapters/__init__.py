@@ -1,1 +1,1 @@
-"""Other libraries' bandit algorithms, as agents. Each needs its extra: vw, mabwiser or coba."""
+"""Other libraries' bandit algorithms, as agents. Each needs its extra: vw, mabwiser, coba or contextualbandits."""

@@ -15,6 +15,7 @@ import offline_prompts_learners as learners
 from offline_prompts_baselines.experiments.alarms import run_alarms
 from offline_prompts_baselines.experiments.drafts import run_drafts
 from offline_prompts_baselines.experiments.loop import run_loop
+from offline_prompts_baselines.experiments.peers import PEERS, climb
 from offline_prompts_baselines.experiments.problems import env_of, key_of, logging_policy_of, logs_of
 from offline_prompts_baselines.experiments.splits import run_splits
 from offline_prompts_baselines.experiments.sweep import Job
@@ -29,6 +30,7 @@ def run_job(job: Job) -> dict[str, Any]:
         "learn": _learn,
         "estimate": _estimate,
         "online": _online,
+        "tuning": _tuning,
         "verdict": run_verdict,
         "drafts": run_drafts,
         "loop": run_loop,
@@ -136,20 +138,25 @@ def _estimate(job: Job) -> dict[str, Any]:
     return {"truth": truth, "estimates": {name: [one.lower, one.value, one.upper] for name, one in estimates.items()}}
 
 
-def _online(job: Job) -> dict[str, Any]:
+def _online(job: Job, final_contexts: int = 300) -> dict[str, Any]:
     env = env_of(*key_of(job))
     settings = dict(job["settings"])
     if settings.pop("generator", False):
         settings["generator"] = env.generator
-    if job["method"] == "MABWiser":
-        settings["policy"] = importlib.import_module("mabwiser.mab").LearningPolicy.LinUCB(*settings["policy"])
-    if job["method"] == "Coba":
-        settings["learner"] = importlib.import_module("coba").LinUCBLearner(*settings["learner"], seed=job["seed"])
+    if job["method"] in PEERS:
+        agent = PEERS[job["method"]].make(env, job["seed"], **settings)
+    else:
+        agent = _made(find(job["method"]), env, job["seed"], settings)
     logs = logs_of(*key_of(job), job["rows"]) if job.get("rows") else None
     _warm_up()
-    run = baselines.run_online(
-        env, _made(find(job["method"]), env, job["seed"], settings), job["steps"], job["seed"], logs, 300
-    )
+    run = baselines.run_online(env, agent, job["steps"], job["seed"], logs, final_contexts)
     marks = np.linspace(0, job["steps"] - 1, 51).astype(int)
     curve = {"steps": (marks + 1).tolist(), "regret": run.regret[marks].tolist()}
     return {"gain": run.gain[-1], "final": run.final_optimality, "ms": 1000 * run.seconds_per_step, **curve}
+
+
+def _tuning(job: Job) -> dict[str, Any]:
+    def gain(settings: dict[str, float]) -> float:
+        return _online(job | {"settings": settings}, final_contexts=1)["gain"]
+
+    return {"tried": climb(gain, job["settings"])}

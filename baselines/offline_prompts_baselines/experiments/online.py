@@ -1,51 +1,66 @@
 """Online agents side by side, on common random numbers."""
 
-import importlib.util
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from offline_prompts_baselines.experiments import plots
+from offline_prompts_baselines.experiments import peers, plots
 from offline_prompts_baselines.experiments.experiment import Experiment, Labelled, Options, table_of, with_margin
 from offline_prompts_baselines.experiments.sweep import Job
 
 _PROBLEMS: dict[str, dict[str, Any]] = {"synthetic": {}, "movies": {"env": "movies"}}
+_FEW_PROMPTS = {f"{name}, 100 prompts": problem | {"n_prompts": 100} for name, problem in _PROBLEMS.items()}
+_STEPS = 10_000
+_FEW_STEPS = 3000  # With few prompts, and in tuning.
+_TUNING_SEED = 100
 _RULES = ("Thompson", "IntervalEstimation", "UCB", "EpsilonGreedy", "Softmax", "Gittins", "KnowledgeGradient")
-_OURS: dict[str, tuple[str, dict[str, Any]]] = {
+Agents = dict[str, tuple[str, dict[str, Any]]]  # For each label, a method and its settings.
+_OURS: Agents = {
     "SentenceThompson": ("SentenceThompson", {}),
     "SentenceThompson, generator": ("SentenceThompson", {"generator": True}),
     **{f"{rule}, linear": (rule, {}) for rule in _RULES},
     **{f"{rule}, lookup": (rule, {"belief": "lookup"}) for rule in _RULES[:3]},
     "PolicyGradient": ("PolicyGradient", {}),
 }
-_LIBRARY = {"VowpalWabbit": "vowpalwabbit", "MABWiser": "mabwiser", "Coba": "coba"}
-# What `online-tuning` tries, on a seed of its own. MABWiser's and coba's settings are the arguments of their LinUCB.
-_GRID: dict[str, list[dict[str, Any]]] = {
-    "VowpalWabbit": [
-        {"options": f"{explore} -q xe {rate}"}
-        for explore in ("--squarecb --gamma_scale 1000", "--squarecb --gamma_scale 30000", "--epsilon 0.1")
-        for rate in ("-l 0.5", "-l 0.05", "-l 0.01", "--coin")
-    ],
-    "MABWiser": [{"policy": [alpha, ridge]} for alpha, ridge in ((0.05, 10.0), (0.3, 10.0), (0.3, 1.0))],
-    "Coba": [{"learner": [alpha]} for alpha in (0.1, 0.5, 2.0)],
+_BESIDE_A_USERS = ("SentenceThompson", "Thompson, linear")
+# The peers' settings. `online-tuning` starts from them, and its winners belong here.
+_TUNED: dict[str, dict[str, peers.Settings]] = {
+    "synthetic": {
+        "LinUCB": {"alpha": 0.333, "ridge": 1},
+        "VowpalWabbit": {"gamma": 30_000, "rate": 0.5},
+        "VowpalWabbit, coin": {"gamma": 30_000},
+        "MABWiser": {"alpha": 0.05, "ridge": 10},
+        "ContextualBandits": {"alpha": 0.05, "ridge": 10},
+    },
+    "movies": {
+        "LinUCB": {"alpha": 0.333, "ridge": 90},
+        "VowpalWabbit": {"gamma": 30_000, "rate": 0.5},
+        "VowpalWabbit, coin": {"gamma": 30_000},
+        "MABWiser": {"alpha": 0.05, "ridge": 10},
+        "ContextualBandits": {"alpha": 0.05, "ridge": 10},
+    },
+    "synthetic, 100 prompts": {
+        "LinUCB": {"alpha": 1, "ridge": 0.333},
+        "VowpalWabbit": {"gamma": 1000, "rate": 0.5},
+        "VowpalWabbit, coin": {"gamma": 1000},
+        "MABWiser": {"alpha": 0.3, "ridge": 10},
+        "ContextualBandits": {"alpha": 0.3, "ridge": 10},
+    },
+    "movies, 100 prompts": {
+        "LinUCB": {"alpha": 0.333, "ridge": 2430},
+        "VowpalWabbit": {"gamma": 1000, "rate": 0.5},
+        "VowpalWabbit, coin": {"gamma": 1000},
+        "MABWiser": {"alpha": 0.3, "ridge": 10},
+        "ContextualBandits": {"alpha": 0.3, "ridge": 10},
+    },
 }
-# The winners, as places in the grid.
-_TUNED = {
-    "synthetic": {"VowpalWabbit": 7, "MABWiser": 0, "Coba": 2},
-    "movies": {"VowpalWabbit": 4, "MABWiser": 0, "Coba": 1},
-}
-_SLOW = ("MABWiser", "Coba")  # Minutes a run, so one seed.
 
 
-def _installed() -> list[str]:
-    return [name for name, library in _LIBRARY.items() if importlib.util.find_spec(library)]
-
-
-def _job(options: Options, env: str, seed: int, method: str, settings: dict[str, Any], steps: int = 10_000) -> Job:
+def _job(options: Options, env: str, seed: int, method: str, settings: dict[str, Any], steps: int) -> Job:
     job = {
         "kind": "online",
-        "problem": options.problem(**_PROBLEMS[env]),
+        "problem": options.problem(**(_PROBLEMS | _FEW_PROMPTS)[env]),
         "seed": seed,
         "method": method,
         "settings": settings,
@@ -57,26 +72,37 @@ def _job(options: Options, env: str, seed: int, method: str, settings: dict[str,
     )
 
 
-def _online(options: Options) -> Labelled:
+def _online(options: Options, envs: list[str], ours: Agents, steps: int, seeds: int) -> Labelled:
     jobs = []
-    for env in list(_PROBLEMS)[: 1 if options.quick else None]:
-        agents = _OURS | {name: (name, _GRID[name][_TUNED[env][name]]) for name in _installed()}
+    for env in envs[: 1 if options.quick else None]:
+        agents = ours | {name: (name, _TUNED[env][name]) for name in peers.installed()}
         if options.extra:
-            agents = {name: (name, {}) for name in options.extra} | {name: _OURS[name] for name in list(_OURS)[:3:2]}
-        for name, (method, settings) in agents.items():
-            jobs += [
-                ({"panel": env, "method": name}, _job(options, env, seed, method, settings))
-                for seed in options.seed_range(1 if name in _SLOW else 3)
-            ]
+            agents = {name: (name, {}) for name in options.extra} | {name: _OURS[name] for name in _BESIDE_A_USERS}
+        jobs += [
+            ({"panel": env, "method": name}, _job(options, env, seed, method, settings, steps))
+            for name, (method, settings) in agents.items()
+            for seed in options.seed_range(seeds)
+        ]
     return jobs
+
+
+def _online_many(options: Options) -> Labelled:
+    return _online(options, list(_PROBLEMS), _OURS, _STEPS, seeds=3)
+
+
+def _online_few(options: Options) -> Labelled:
+    ours = {name: agent for name, agent in _OURS.items() if agent[0] == "SentenceThompson"}
+    return _online(options, list(_FEW_PROMPTS), ours, _FEW_STEPS, seeds=10)
 
 
 def _tuning(options: Options) -> Labelled:
     return [
-        ({"panel": env, "method": f"{name} {list(settings.values())}"}, _job(options, env, 100, name, settings, 2000))
-        for env in _PROBLEMS
-        for name in _installed()
-        for settings in _GRID[name]
+        (
+            {"panel": env, "method": name},
+            _job(options, env, _TUNING_SEED, name, _TUNED[env][name], _FEW_STEPS) | {"kind": "tuning"},
+        )
+        for env in list(_TUNED)[: 1 if options.quick else None]
+        for name in peers.installed()
     ]
 
 
@@ -99,7 +125,7 @@ def _offline(options: Options) -> Labelled:
         for rate in ("-l 0.05", "-l 0.005", "--coin")
     }
     methods: dict[str, Any] = {name: (name, {}) for name in ("AutoLearner", "DSO", "DR")} | (
-        vw if "VowpalWabbit" in _installed() else {}
+        vw if "VowpalWabbit" in peers.installed() else {}
     )
     return [
         (
@@ -126,9 +152,22 @@ def _summarise(runs: pd.DataFrame, figure: Path) -> pd.DataFrame:
     return pd.DataFrame(columns).rename_axis("agent")
 
 
+def _summarise_tuning(runs: pd.DataFrame, figure: Path) -> pd.DataFrame:
+    rows = {}
+    for env, method, tried in zip(runs["panel"], runs["method"], runs["tried"], strict=True):
+        best, gain = tried[0]
+        rows[f"{env}: {method}"] = {
+            "best": ", ".join(f"{name} {value:g}" for name, value in best.items()),
+            "gain": f"{gain:.0f}",
+            "settings tried": str(len(tried)),
+        }
+    return pd.DataFrame(rows).T.rename_axis("agent")
+
+
 EXPERIMENTS = {
-    "online": Experiment(_online, _summarise),
-    "online-tuning": Experiment(_tuning, _summarise),
+    "online": Experiment(_online_many, _summarise),
+    "online-few": Experiment(_online_few, _summarise),
+    "online-tuning": Experiment(_tuning, _summarise_tuning),
     "warm-start": Experiment(_warm_start, _summarise),
     "vw-offline": Experiment(_offline, lambda runs, figure: table_of(runs, "method", "panel")),
 }

@@ -49,7 +49,7 @@ def sweep(
 def _problem(job: Job) -> tuple[int, str]:
     """Seeds go in order, so that a run that is stopped has its first ones whole."""
     # Online jobs share nothing, and are long, so each goes alone.
-    return job["seed"], json.dumps([job["problem"], job.get("kind") == "online" and job], sort_keys=True)
+    return job["seed"], json.dumps([job["problem"], job.get("kind") in ("online", "tuning") and job], sort_keys=True)
 
 
 def _rows(path: Path) -> list[dict]:
