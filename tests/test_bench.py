@@ -94,6 +94,14 @@ def check_online(table, runs):
     assert all((np.diff(run["result"]["regret"]) >= 0).all() and run["result"]["regret"][-1] > 0 for run in runs)
 
 
+def check_tuning(table, runs):
+    assert len(table) == len(runs) == 5
+    for run in runs:
+        best, gain = max(run["result"]["tried"], key=lambda trial: trial[1])
+        row = table.loc[f"synthetic: {run['job']['method']}"]
+        assert numbers(row["best"]) == pytest.approx(list(best.values())) and first(row["gain"]) == round(gain)
+
+
 def check_warm_start(table, runs):
     check_online(table, runs)
     cold, warm = table["synthetic: final"].map(first)
@@ -145,7 +153,8 @@ CHECKS = {
     "estimates": check_estimates,
     "verdicts": check_verdicts,
     "online": check_online,
-    "online-tuning": check_online,
+    "online-few": check_online,
+    "online-tuning": check_tuning,
     "warm-start": check_warm_start,
     "vw-offline": check_vw_offline,
 }
@@ -177,7 +186,7 @@ def quick(name, folder):
 def test_each_experiments_quick_table_shows_its_result(name, tmp_path):
     table = quick(name, tmp_path)
     CHECKS[name](table, [json.loads(line) for line in (tmp_path / "runs.jsonl").read_text().splitlines()])
-    assert (tmp_path / f"{name}.png").exists() or not name.startswith(("figure", "online"))
+    assert (tmp_path / f"{name}.png").exists() or not (name.startswith("figure") or CHECKS[name] is check_online)
 
 
 def test_a_cell_is_the_mean_with_its_t_interval():
