@@ -221,6 +221,18 @@ def test_a_stand_in_does_not_remember_the_sentences_that_it_is_tested_on():
     assert agreement(fit.model) > 0.2 and abs(agreement(fit.from_rows(data.rows[120:]))) < 0.12
 
 
+def test_what_is_peculiar_to_a_query_holds_for_the_prompts_that_it_has_not_met():
+    """Every prompt writes the same for a query, and two features cannot tell what for 30 queries."""
+    logs = lottery(0, 400, 30)
+    query = np.unique(logs.query, axis=0, return_inverse=True)[1]
+    written = np.random.default_rng(1).normal(size=(30, 4))[query]
+    data = Data.of(logs.replace(sentence_embedding=written))
+    model = fit_sentences(data, seeded(0))
+    common = torch.tensor(np.bincount(query)[query] >= 8)
+    error = model.mean(data.query, data.prompts) - model.logged(data)[:, None]
+    assert common.float().mean() > 0.9 and error[common].square().mean().sqrt() < 0.15
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("clicks", [False, True])
 def test_users_who_recur_on_a_gpu(clicks):

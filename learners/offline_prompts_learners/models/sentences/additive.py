@@ -37,12 +37,12 @@ def fit_additive(query: Tensor, label: Tensor, action: Tensor, target: Tensor, p
         rest = target - offset[action]
         linear = on_query(rest)
         explained = query @ linear
-        of_query = _random_effects(rest - explained, label)[1]
+        of_query = random_effects(rest - explained, label)[1]
         rest = target - explained - of_query
         mean = torch.zeros_like(offset).index_add_(0, action, rest) / count.clamp_min(1)
         prior = prompt_features @ on_prompt(mean[logged])
         surprise = rest - prior[action]
-        effect, of_others = _random_effects(surprise, action, len(offset))
+        effect, of_others = random_effects(surprise, action, len(offset))
         offset = prior + effect
     return Additive(linear, offset, surprise - of_others + of_query, of_query)
 
@@ -59,7 +59,7 @@ def variance_components(values: Tensor, deviations: Tensor, groups: int) -> tupl
     return within, ((groups * between.clamp_min(0) + _PRIOR_GROUPS * usual) / (groups + _PRIOR_GROUPS)).clamp_min(_TINY)
 
 
-def _random_effects(values: Tensor, group: Tensor, groups: int = 0) -> tuple[Tensor, Tensor]:
+def random_effects(values: Tensor, group: Tensor, groups: int = 0) -> tuple[Tensor, Tensor]:
     """Each group's shrunken mean of the (n, dim) `values`, and for each row that of its group's other rows."""
     count = group.bincount(minlength=groups)[:, None].float()
     total = values.new_zeros(len(count), values.shape[1]).index_add_(0, group, values)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offline_prompts_learners.models.sentences.additive import variance_components
+from offline_prompts_learners.models.sentences.additive import random_effects, variance_components
 
 _MAX_NUMBERS = 2**24  # In the memory, which is saved with a policy: 64 MB.
 _MAX_QUERIES = 1024  # Every request is compared with each.
@@ -60,9 +60,17 @@ class Recurring:
         return cls(first_row[kept], rows, cell, cell_rows, filled * len(rows) / len(action))
 
     def shrunken_means(self, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """Each cell's random effect in the (len(rows), dim) `residual`, and the variance within cells."""
+        """Each cell's expected (len(rows), dim) `residual`, and the variance within cells.
+
+        A cell is drawn to its query's mean, and an empty one has just that. Otherwise what is peculiar to a query
+        would pass for a difference between the prompts that it has met and the others.
+        """
+        n_prompts = len(self.cell_rows) // len(self.first_row)
+        query = self.cell // n_prompts
+        of_query = random_effects(residual, query)[0]
+        residual = residual - of_query[query]
         totals = residual.new_zeros(len(self.cell_rows), residual.shape[1]).index_add_(0, self.cell, residual)
         mean = totals / self.cell_rows.clamp_min(1)
         within, between = variance_components(residual, residual - mean[self.cell], int((self.cell_rows > 0).sum()))
         signal = self.cell_rows.clamp_min(1) * between
-        return mean * signal / (signal + within), within.mean()
+        return of_query.repeat_interleave(n_prompts, 0) + mean * signal / (signal + within), within.mean()
