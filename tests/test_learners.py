@@ -50,10 +50,13 @@ def test_each_learner_solves_an_easy_problem_and_reloads_exactly(learner, easy_e
     assert np.array_equal(load_policy(tmp_path).probs(easy_logs.obs), policy.probs(easy_logs.obs))
 
 
-def test_the_sampled_gradient_usually_solves_it_with_an_embedding_policy(easy_env, easy_logs):
+def test_the_sampled_gradient_usually_solves_it_with_an_embedding_policy(easy_env, easy_logs, tmp_path):
     """Its noise can lock such a policy onto too few prompts, and rounding decides on which seeds."""
     learners = [DSO(gradient="sampled", policy="embedding", learning_rate=0.001, seed=seed) for seed in range(3)]
-    assert np.median([op.evaluate(easy_env, one.fit(easy_logs), 1000).optimality for one in learners]) > 0.65
+    policies = [learner.fit(easy_logs) for learner in learners]
+    assert np.median([op.evaluate(easy_env, policy, 1000).optimality for policy in policies]) > 0.65
+    policies[0].save(tmp_path)
+    assert np.array_equal(load_policy(tmp_path).probs(easy_logs.obs), policies[0].probs(easy_logs.obs))
 
 
 def test_online_policy_gradient_solves_it_too(easy_env):
