@@ -164,6 +164,19 @@ def test_a_winners_interval_holds_however_far_the_leaders_are_ahead(prompts):
             assert np.mean((lower < -luck) & (-luck < upper)) > 0.945 and np.mean(luck > -lower) < 0.03
 
 
+@pytest.mark.parametrize("folds", [2, 5, 10])
+@pytest.mark.parametrize("lead", [0, 1, 2, 4])
+def test_both_ends_hold_for_stand_ins_that_each_take_the_winner_of_the_other_folds(folds, lead):
+    error = Error(variance=1, degrees_of_freedom=1e6, picked=Picked(folds=folds))
+    _, lower, upper = error.interval(0.0, 0.95, Range(-99, 99), is_gain=True)
+    noise = np.random.default_rng(0).normal(0, folds**0.5, (20_000, folds))
+    seen = lead + noise
+    choice = np.sign(seen.sum(1, keepdims=True) - seen)
+    luck = (choice * noise).mean(1)
+    assert np.mean(luck > -lower) < 0.03 and np.mean(-luck > upper) < 0.03
+    assert lead or luck.var() == pytest.approx(error.picked.downward_factor, rel=0.04)
+
+
 @pytest.mark.parametrize("known", [True, False])
 def test_withheld_groups_are_found_whole(known):
     """Prompt 0 is not for minors, and prompt 1 not for one region's business users."""

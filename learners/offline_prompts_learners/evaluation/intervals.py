@@ -33,16 +33,21 @@ class Range(NamedTuple):
 
 @dataclass(frozen=True)
 class Picked:
-    """How a policy owes itself to the rows that it is judged on. That favours upward noise, and only upward."""
+    """How a policy owes itself to the rows that it is judged on. Rivals favour upward noise, and folds add to both."""
 
     rivals: int = 1  # It is the best of this many,
     luck: float = 0.0  # whose winner is lucky by this many standard errors on average.
     folds: int = 1  # Or it is judged by this many stand-ins, each of which learned from the others' rows.
 
     @property
-    def variance_factor(self) -> float:
-        """At worst, a pair of rows in different folds counts twice: each once as learned from, and once as tested."""
+    def upward_factor(self) -> float:
+        """On the variance. A pair of rows in two folds counts twice: each once as learned from, and once as tested."""
         return 2 - 1 / self.folds
+
+    @property
+    def downward_factor(self) -> float:
+        """On the variance. It is exact for two tied prompts, where the stand-ins' choices flip and the tail is long."""
+        return 1 + 2 * (self.folds - 1) / (np.pi * max(2 * self.folds - 3, 1) ** 0.5)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,9 +77,9 @@ class Error:
         risk = (1 - confidence) / 2
         rounding = _ROUNDING * max(map(abs, rewards))
         possible = Range(-rewards.span - rounding, rewards.span + rounding) if is_gain else rewards
-        upward_noise = self.margin(risk / self.picked.rivals) * self.picked.variance_factor**0.5
+        upward_noise = self.margin(risk / self.picked.rivals) * self.picked.upward_factor**0.5
         lower = np.clip(value - upward_noise - self.below - rounding, *possible)
-        downward_noise = self.margin(2 * risk - risk / self.picked.rivals)
+        downward_noise = self.margin(2 * risk - risk / self.picked.rivals) * self.picked.downward_factor**0.5
         upper = np.clip(value + downward_noise + self.above + rounding, *possible)
         value -= self.picked.luck * (self.standard_error or 0)
         # An estimate can lie outside what is possible, and its interval must still hold it.
