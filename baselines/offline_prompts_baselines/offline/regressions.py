@@ -7,6 +7,7 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.linear_model import Ridge, RidgeCV
 
 import offline_prompts as op
+from offline_prompts_baselines.arrays import with_one
 from offline_prompts_baselines.offline.features import COMPONENTS, PENALTIES, context_features, mean_sentences
 from offline_prompts_baselines.offline.simple import Greedy, row_weights
 from offline_prompts_learners.params import Params
@@ -27,7 +28,7 @@ class RidgePerPrompt(Params):
         context = features(logs.obs)
         weight = row_weights(logs)
         residual = logs.reward - RidgeCV(PENALTIES).fit(context, logs.reward, weight).predict(context)
-        context = _with_one(context)  # Penalised too, so that a prompt with few rows cannot win by luck.
+        context = with_one(context)  # Penalised too, so that a prompt with few rows cannot win by luck.
         own = {prompt: np.flatnonzero(logs.action == prompt) for prompt in np.unique(logs.action)}
         errors = np.zeros(len(PENALTIES))
         for rows in own.values():
@@ -38,7 +39,7 @@ class RidgePerPrompt(Params):
         slopes = np.zeros((logs.n_prompts, context.shape[1]))
         for prompt, rows in own.items():
             slopes[prompt] = ridge.fit(context[rows], residual[rows], weight[rows]).coef_
-        return Greedy(lambda obs: _with_one(features(obs)) @ slopes.T, logs)
+        return Greedy(lambda obs: with_one(features(obs)) @ slopes.T, logs)
 
 
 @dataclass
@@ -47,12 +48,12 @@ class RidgeOnMeanSentence(Params):
 
     def fit(self, logs: op.LoggedDataset, generator: object = None) -> Greedy:
         features = context_features(logs, COMPONENTS)
-        prompts = _with_one(mean_sentences(logs))
-        context = _with_one(features(logs.obs))
+        prompts = with_one(mean_sentences(logs))
+        context = with_one(features(logs.obs))
         products = (context[:, :, None] * prompts[logs.action, None]).reshape(len(logs), -1)
         ridge = RidgeCV(PENALTIES, gcv_mode="eigen" if len(logs) < products.shape[1] else "svd")
         slopes = ridge.fit(products, logs.reward, row_weights(logs)).coef_.reshape(context.shape[1], -1)
-        return Greedy(lambda obs: _with_one(features(obs)) @ slopes @ prompts.T, logs)
+        return Greedy(lambda obs: with_one(features(obs)) @ slopes @ prompts.T, logs)
 
 
 @dataclass
@@ -78,7 +79,3 @@ class GradientBoosting(Params):
             return trees.predict(pairs).reshape(len(obs), -1) + 1e-9 * logs.reward.std() * rank
 
         return Greedy(scores, logs)
-
-
-def _with_one(values: np.ndarray) -> np.ndarray:
-    return np.column_stack([values, np.ones(len(values))])

@@ -9,6 +9,7 @@ from scipy.special import ndtr
 from offline_prompts.bandit import Generator
 from offline_prompts.checks import fraction, one_of, within
 from offline_prompts.fingerprint import Fingerprint
+from offline_prompts_baselines.arrays import greedy_probs
 from offline_prompts_baselines.online.beliefs import LinearBelief, LookupBelief
 from offline_prompts_baselines.online.views import PromptView, SentenceView
 
@@ -60,9 +61,7 @@ class BeliefAgent:
 
     def probs(self, obs: np.ndarray) -> np.ndarray:
         """The final policy: the best prompt by the belief's mean."""
-        means = np.stack([self.state.mean(row) for row in obs])
-        best = means == means.max(1, keepdims=True)
-        return best / best.sum(1, keepdims=True)
+        return greedy_probs(np.stack([self.state.mean(row) for row in obs]))
 
 
 @dataclass

@@ -7,6 +7,7 @@ from scipy.linalg.blas import dger
 
 from offline_prompts.checks import positive, within
 from offline_prompts.fingerprint import Fingerprint
+from offline_prompts_baselines.arrays import greedy_probs, with_one
 
 
 class LinUCB:
@@ -23,12 +24,12 @@ class LinUCB:
         self.alpha = alpha
         self.rng = np.random.default_rng(seed)
         self.fingerprint = Fingerprint.of(env.prompts)
-        self.prompts = _with_one(env.prompts.embedding)
+        self.prompts = with_one(env.prompts.embedding)
         self.weights = np.zeros((env.user_dim + env.query_dim + 1, self.prompts.shape[1]))
         self.covariance = np.eye(self.weights.size) / ridge
 
     def act(self, obs: np.ndarray) -> int:
-        context = _with_one(obs)
+        context = with_one(obs)
         width = self.prompts.shape[1]
         # The covariance of this context's weights on the prompt embedding.
         own = context @ (context @ self.covariance.reshape(len(context), -1)).reshape(width, len(context), width)
@@ -38,7 +39,7 @@ class LinUCB:
 
     def update(self, obs: np.ndarray, action: int, reward: float, info: dict[str, Any]) -> None:
         """By Sherman and Morrison's formula."""
-        features = np.outer(_with_one(obs), self.prompts[action]).ravel()
+        features = np.outer(with_one(obs), self.prompts[action]).ravel()
         direction = self.covariance @ features
         variance = 1 + direction @ features
         surprise = reward - self.weights.ravel() @ features
@@ -47,10 +48,4 @@ class LinUCB:
 
     def probs(self, obs: np.ndarray) -> np.ndarray:
         """The final policy: the best prompt by the mean."""
-        means = _with_one(obs) @ self.weights @ self.prompts.T
-        best = means == means.max(1, keepdims=True)
-        return best / best.sum(1, keepdims=True)
-
-
-def _with_one(values: np.ndarray) -> np.ndarray:
-    return np.concatenate([values, np.ones((*values.shape[:-1], 1))], axis=-1)
+        return greedy_probs(with_one(obs) @ self.weights @ self.prompts.T)
