@@ -19,7 +19,7 @@ NAMES = ["Regression", "IS", "DR", "POTEC", "DSO", "SentenceRegression", "Doubly
         *(getattr(learners, name)(device="cuda") for name in NAMES),
         POTEC(device="cuda", clusters=3, pairwise=True),
         DSO(device="cuda", kernel="uniform", density="monte_carlo", bandwidth=3.0),
-        DSO(device="cuda", gradient="sampled", density="network", policy="embedding"),
+        DSO(device="cuda", gradient="sampled", density="network", policy="embedding", learning_rate=0.001),
     ],
     ids=lambda learner: type(learner).__name__,
 )
