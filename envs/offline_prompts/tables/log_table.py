@@ -67,7 +67,7 @@ class LogTable:
     def drop_unused(self) -> None:
         """Frees the columns that have no role, such as the requests' ids."""
         used = {*self.names.values(), *self.user, *self.query, *self.goal.cost, *self.goal.guardrails}
-        used |= {self.served.own[name] for name in ("version", "withheld")} if self.served else set()
+        used |= {self.served.own[name] for name in ("version", "withheld", "holdout_share")} if self.served else set()
         for table in (self.table, self.unrated):
             for name in set(table) - used:
                 del table[name]

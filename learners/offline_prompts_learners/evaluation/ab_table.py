@@ -19,6 +19,7 @@ FEW_PROMPTS = 100  # With more, the strata's levels are taken as known: each res
 CONFIDENCE = 0.95
 _FOLDS = 5
 _CLEARLY = 2.5  # Standard errors.
+_SAME_MIX = 1e-3  # Mixes that differ on less of the traffic differ by rounding, as logged propensities do.
 _LUCK_DRAWS = 2000
 _MAX_ADJUSTED_FEATURES = 500  # The regression is cubic in them.
 _ROWS_AT_ONCE = 2**14
@@ -55,6 +56,8 @@ class ABTable:
 
     def estimate(self, shares: np.ndarray, baseline: np.ndarray | None, picked: Picked) -> Estimate:
         """The value of giving everyone the prompts at these (n_prompts,) `shares`, less that of the `baseline` ones."""
+        if baseline is not None and np.abs(shares - baseline).sum() / 2 < _SAME_MIX:
+            shares = baseline
         value, unsupported, mix, bias = self._side(shares)
         if baseline is None:
             coefficient = self.study.two_way.coefficients(mix, self._strata_of(int(self.comparable.argmax())))

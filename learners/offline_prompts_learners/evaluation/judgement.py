@@ -7,6 +7,7 @@ import pandas as pd
 
 from offline_prompts.bandit import Policy
 from offline_prompts_learners.evaluation.estimate import Estimate
+from offline_prompts_learners.evaluation.holdout import Holdout
 from offline_prompts_learners.evaluation.planning import NextStep, next_step
 from offline_prompts_learners.evaluation.trial import Arm, Trial, what_runs_now
 
@@ -35,12 +36,15 @@ class Judgement:
     guardrails: dict[str, Estimate] = field(default_factory=dict)  # Each is a gain: above 0 is for the better.
 
 
-def judge(trial: Trial, arm: Arm, control: int | None, against: Policy | Arm | None) -> Judgement:
-    """`arm` against what runs now."""
+def judge(
+    trial: Trial, arm: Arm, control: int | None, against: Policy | Arm | None, holdout: Holdout | None = None
+) -> Judgement:
+    """`arm` against what runs now. A `holdout` is part of that, and would stay."""
     study = trial.study
     logs = study.data.logs
     design = study.data.design
     kind, baseline = what_runs_now(study, control, against)
+    arm = holdout.around(arm, study) if holdout else arm
     gain = trial.estimate(arm, baseline)
     value = trial.estimate(arm)
     logging_value = float(np.average(logs.reward, weights=logs.weight))

@@ -14,6 +14,7 @@ from offline_prompts.logs import LoggedDataset, Unrated
 from offline_prompts.units import assignments, returning
 from offline_prompts_learners.data import Data, to_tensor
 from offline_prompts_learners.evaluation.ab_table import ABTable
+from offline_prompts_learners.evaluation.holdout import Holdout
 from offline_prompts_learners.evaluation.judgement import judge
 from offline_prompts_learners.evaluation.study import OwnLogs, Study
 from offline_prompts_learners.evaluation.trial import Arm, Trial
@@ -82,11 +83,12 @@ class AutoLearner(Params):
         generator: Generator | None = None,
         unrated: Unrated | None = None,
         own_logs: OwnLogs | None = None,
+        holdout: Holdout | None = None,
     ) -> Fit:
         """As `fit`, but gives all that was fitted, with which the policy can be judged on other outcomes."""
         fit = self._learn(logs, generator, unrated, own_logs)
         best_single = fit.contenders.rival if fit.chosen is fit.contenders.personalised else fit.chosen
-        self.report_ = self._report(fit, fit.trial, fit.arm, best_single.without_exploring().arm(logs))
+        self.report_ = self._report(fit, fit.trial, fit.arm, best_single.without_exploring().arm(logs), holdout)
         return fit
 
     @torch.no_grad()
@@ -103,8 +105,8 @@ class AutoLearner(Params):
         study = Study.of(Data.of(test, self.device), self.seed)
         trial = Trial(ABTable(study), self.seed, Predictions.of(study.data, fit.stand_ins.models[-1]), fit.selection)
         best_single = fit.contenders.single.policy.exploring(0.0)
-        arms = (Contender(policy).arm(test) for policy in (fit.chosen.policy, best_single))
-        self.report_ = self._report(fit, trial, *arms)
+        arm, rival = (Contender(policy).arm(test) for policy in (fit.chosen.policy, best_single))
+        self.report_ = self._report(fit, trial, arm, rival)
         return fit.chosen.policy
 
     def _learn(
@@ -120,7 +122,7 @@ class AutoLearner(Params):
         rng = seeded(self.seed)
         data = Data.of(logs, self.device)
         if len(logs) < MIN_ROWS:
-            raise ValueError(f"the logs have {len(logs)} rows, and learning needs at least {MIN_ROWS}")
+            raise ValueError(f"the logs have {len(logs)} rows with a reward, and learning needs at least {MIN_ROWS}")
         self._control(logs)
         retired = self._retired(data)
         study = Study.of(data, self.seed, own_logs)
@@ -162,9 +164,9 @@ class AutoLearner(Params):
         # A running policy's logs hold few of any other's choices. Only serving those can show their lead.
         return trial.lead(greedy, rival, errors=_BENEFIT_OF_DOUBT * (own_logs or trial.study.policy_has_run))
 
-    def _report(self, fit: Fit, trial: Trial, arm: Arm, best_single: Arm) -> Report:
+    def _report(self, fit: Fit, trial: Trial, arm: Arm, best_single: Arm, holdout: Holdout | None = None) -> Report:
         return Report(
-            **vars(judge(trial, arm, self._control(trial.study.data.logs), self.against)),
+            **vars(judge(trial, arm, self._control(trial.study.data.logs), self.against, holdout)),
             personalised=fit.chosen is fit.contenders.personalised,
             best_single=fit.contenders.best_single,
             gain_over_best_single=trial.estimate(arm, best_single),

@@ -142,7 +142,9 @@ def judge_on(
     model = chooser.policy.model
     predictions = Predictions.of(study.data, model) if knows_all and isinstance(model, FittedModel) else None
     trial = Trial(ABTable(study), seed, predictions)
-    judged = judge(trial, arm_of(dataset), baseline.control_in(dataset), rival)
+    judged = judge(
+        trial, arm_of(dataset), baseline.control_in(dataset), rival, baseline.holdout_in(table, dataset, kept)
+    )
     featuriser = chooser.featuriser.with_prompts(dataset.prompt_text or [])
     guardrails = guardrail_gains(table, featuriser, arm_of, baseline, seed, ~kept)
     return Tested(replace(judged, guardrails=guardrails), study, fair)

@@ -18,6 +18,7 @@ from offline_prompts.units import returning
 from offline_prompts_learners.data import Data, to_tensor
 from offline_prompts_learners.evaluation import Estimate
 from offline_prompts_learners.evaluation.ab_table import ABTable
+from offline_prompts_learners.evaluation.holdout import Holdout
 from offline_prompts_learners.evaluation.judgement import Judgement
 from offline_prompts_learners.evaluation.row_policy import RowPolicy
 from offline_prompts_learners.evaluation.study import Study
@@ -111,6 +112,16 @@ class Baseline:
             raise ValueError(f"the control prompt {self.control!r} has no rated rows in these logs")
         return control
 
+    def holdout_in(self, table: LogTable, logs: LoggedDataset, kept: np.ndarray | None = None) -> Holdout | None:
+        """A log folder's, if what ran there is the baseline. `logs` are the table's `kept` rows."""
+        if self.control is not None or self.against is not None or table.served is None:
+            return None
+        chance = table.table.get(table.served.own["holdout_share"])
+        (control,) = PromptIndex(logs.prompt_text or []).places(pd.Series([table.served.policy().get("control")]))
+        if chance is None or control < 0:
+            return None
+        return Holdout(int(control), chance.fillna(0).to_numpy(float)[slice(None) if kept is None else kept])
+
     def fair_rows(self, table: LogTable) -> np.ndarray:
         """(n,): the rows that `against` has not learned from. None are, if that cannot be told."""
         if self.against is None:
@@ -175,7 +186,10 @@ def guardrail_gains(
         _, now = what_runs_now(
             ab_table.study, baseline.control_in(logs), baseline.arm_in(guarded.table[kept], logs, None)
         )
-        gains[name] = Trial(ab_table, seed, Predictions.of(data, means)).estimate(arm_of(logs, place[kept]), now)
+        arm = arm_of(logs, place[kept])
+        if holdout := baseline.holdout_in(guarded, logs, kept):
+            arm = holdout.around(arm, ab_table.study)
+        gains[name] = Trial(ab_table, seed, Predictions.of(data, means)).estimate(arm, now)
     return gains
 
 
@@ -192,6 +206,8 @@ def in_teams_terms(judged: Judged, table: LogTable) -> Judged:
         prompts = prompts.assign(
             value=flip(prompts["value"]), lower=flip(prompts["upper"]), upper=flip(prompts["lower"])
         )
+    if table.is_rate:  # With time's level taken out, rewards reach beyond 0 and 1.
+        prompts = prompts.assign(**{name: prompts[name].clip(0, 1) for name in ("value", "lower", "upper")})
     if not table.rated.all() or len(table.unrated) or table.trials is not None:
         counts = table.counts.reindex([identity(text) for text in prompts.index], fill_value=0)
         prompts = prompts.assign(rows=counts["rows"].to_numpy(), rated=counts["rated"].to_numpy())

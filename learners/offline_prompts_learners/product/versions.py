@@ -21,15 +21,16 @@ class Change(NamedTuple):
     replaced: str | None
 
 
-def save(folder: str | Path, policy: Stored, page: str, force: bool) -> None:
-    """All of the files, or none."""
+def save(folder: str | Path, policy: Stored, page: str, force: bool) -> str | None:
+    """All of the files, or none. Gives the version that they replace, if any."""
     stored.check_free(folder, force)
-    with _succeeding(Path(folder), policy.version) as (new, _):
+    with _succeeding(Path(folder), policy.version) as (new, replaced):
         for part in policy:
             if part is not None:
                 part.save(new)
         (new / REPORT_FILE).write_text(page, "utf-8")
         stored.check_free(folder, force)
+    return replaced
 
 
 def ship(candidate: str | Path, policy: str | Path) -> Change:
@@ -49,7 +50,7 @@ def rollback(policy: str | Path, to: str | None = None) -> Change:
     With `to="none"` it holds no policy, and a server returns to its list of prompts.
     """
     folder = Path(policy)
-    if not folder.is_dir():
+    if not folder.is_dir() or not any(latest(folder / name).exists() for name in (*FILES, VERSIONS_FOLDER)):
         raise ValueError(f"{folder} is not a policy's folder")
     if to == _NO_POLICY:
         with replacing_files(folder, FILES) as new:
@@ -60,7 +61,8 @@ def rollback(policy: str | Path, to: str | None = None) -> Change:
     wanted = to or _previous(folder)
     if wanted not in kept:
         problem = f"has no version {wanted!r}" if wanted else "has no earlier policy"
-        raise ValueError(f"{folder} {problem}; `to=` takes {', '.join([*kept, _NO_POLICY])}")
+        others = f", or one that it has held: {', '.join(kept)}" * bool(kept)
+        raise ValueError(f"{folder} {problem}. `to=` takes {_NO_POLICY}, which returns a server to its list{others}")
     source = folder / VERSIONS_FOLDER / str(wanted)
     version = stored.load(source).version
     with replacing_files(folder, FILES) as new:

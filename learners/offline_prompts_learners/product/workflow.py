@@ -36,12 +36,16 @@ from offline_prompts_learners.product.wording import Wording, quoted
 
 @dataclass(frozen=True)
 class Learned:
-    """`summary` is the decision in a sentence, then any guardrails. The last note has any next step."""
+    """`summary` is the decision in a sentence, then any guardrails. The last note has any next step.
+
+    `replaced` is the version that the folder held before, if any.
+    """
 
     chooser: Chooser
     report: Report
     notes: list[str]
     summary: list[str]
+    replaced: str | None = None
 
 
 def learn(
@@ -96,7 +100,12 @@ def learn(
         retired=retiring,
         progress=sys.stderr.isatty(),
     )
-    fit = learner.fit_in_full(dataset, unrated=featuriser.unrated(table), own_logs=_own_logs(table, index))
+    fit = learner.fit_in_full(
+        dataset,
+        unrated=featuriser.unrated(table),
+        own_logs=_own_logs(table, index),
+        holdout=baseline.holdout_in(table, dataset),
+    )
     study = fit.trial.study
     chooser = Chooser(featuriser, fit.chosen.policy, scorer=_scorer(table, featuriser, study, seed))
     guardrails = guardrail_gains(table, featuriser, fit.chosen.arm_among, baseline, seed)
@@ -117,11 +126,11 @@ def learn(
     words = _wording(result, whole, study, baseline, chooser, len(parts))
     notes = caveats(words) + notes
     stored = folder.tied_together(featuriser, chooser.policy, chooser.scorer)
+    replaced = None
     if out is not None:
-        versions.save(out, stored, report.page(result, words, notes, chooser, shown), force)
-    return Learned(
-        Chooser(featuriser, stored.policy, scorer=stored.scorer), result, notes + words.advice, words.summary
-    )
+        replaced = versions.save(out, stored, report.page(result, words, notes, chooser, shown), force)
+    chooser = Chooser(featuriser, stored.policy, scorer=stored.scorer)
+    return Learned(chooser, result, notes + words.advice, words.summary, replaced)
 
 
 def _still_retired(table: LogTable, listed: Sequence[str] | None) -> tuple[list[Any], list[str]]:
