@@ -3,6 +3,7 @@
 import dataclasses
 import gzip
 import json
+import shlex
 import shutil
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from offline_prompts import storage
 from offline_prompts.tables import Layout, open_logs, read_table
 from offline_prompts.tables.files.events import DECISION, FEEDBACK
 from offline_prompts.units import find_units
-from offline_prompts_learners import EpsilonGreedyPolicy
+from offline_prompts_learners import EpsilonGreedyPolicy, UniformPolicy
 from offline_prompts_learners.doubt import Doubt
 from offline_prompts_learners.evaluation.sequential import against_holdout, boundary
 from offline_prompts_learners.models.reward.means import PromptMeans
@@ -200,6 +201,27 @@ def test_learn_and_evaluate_need_no_flags_for_a_log_folder(tmp_path):
     assert learn(logs, against=policy).chooser.prompts == ["a", "b", "c"]
 
 
+@pytest.mark.parametrize("personalised", [True, False])
+def test_the_live_policy_gains_nothing_over_itself_beside_a_holdout(personalised, tmp_path):
+    """The control is far worse, and slower. Dropping the holdout would gain 0.12 and save 0.3 seconds."""
+
+    def feedback(decision):
+        liked = "b" if personalised and decision["attributes"]["plan"] == "pro" else "a"
+        reward = keys.draw_for(decision["key"], "luck") < (0.6 if decision["prompt"] == liked else 0.2)
+        seconds = keys.draw_for(decision["key"], "time") + (decision["prompt"] == "old")
+        return {"reward": int(reward), "metrics": {"latency": seconds}}
+
+    logs, plan = tmp_path / "logs", Plan(["a", "b", "old"], "old", 0.3)
+    serve(logs, Decider(None, plan), users(0, 1500), feedback)
+    live = learn(logs, explore=0.1, guardrail="latency").chooser
+    serve(logs, Decider(live, plan), users(1500, 2500), feedback)
+    for judged in (evaluate_logs(live, logs), learn(logs, explore=0.1).report):
+        assert judged.verdict == "unclear" and abs(judged.gain.value) < 0.03
+        assert abs(judged.guardrails["latency"].value) < 0.03
+        assert judged.baseline_value == pytest.approx(0.7 * 0.573 + 0.3 * 0.2, abs=0.04)
+    assert evaluate_logs(live, logs, control="old").gain.value == pytest.approx(0.373, abs=0.06)
+
+
 def test_attributes_may_have_the_names_of_the_logs_own_fields(tmp_path):
     named = {
         "prompt": "x",
@@ -353,6 +375,30 @@ def test_every_replaced_policy_is_kept_and_rollback_steps_back(tmp_path):
         rollback(live, to="..")
     rollback(live, to=versions["c"])
     assert best_of(live) == "c" and (live / "report.html").exists()
+
+
+def test_learn_says_what_it_replaced_and_how_to_undo_that(tmp_path):
+    live = tmp_path / "live"
+    first = learn(ab_logs({"a": 0.9, "b": 0.1}, 30), live)
+    ab_logs({"a": 0.1, "b": 0.9}, 30).to_csv(tmp_path / "logs.csv")
+    undo = command("learn", tmp_path / "logs.csv", "--out", live, "--force").stdout.splitlines()[-1]
+    assert first.replaced is None and best_of(live) == "b"
+    command(*shlex.split(undo)[1:])
+    assert best_of(live) == "a"
+
+
+def test_a_folder_of_the_wrong_kind_is_named_and_left_alone(tmp_path):
+    live = tmp_path / "live"
+    policy = learn(ab_logs({"a": 0.9, "b": 0.1}, 30), live).chooser.policy
+    with pytest.raises(ValueError, match="holds a policy from learn"):
+        UniformPolicy(2).save(live)
+    with pytest.raises(ValueError, match="no folder of tables"):
+        learn(live)
+    with pytest.raises(ValueError, match="not a policy's folder"):
+        rollback(tmp_path, "none")
+    policy.epsilon = 0.5
+    policy.save(live)
+    assert Chooser.load(live).policy.epsilon == 0.5
 
 
 def test_a_policy_of_version_1_comes_back_whole(tmp_path):

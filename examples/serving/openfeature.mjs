@@ -5,6 +5,7 @@ import { OpenFeature } from "@openfeature/server-sdk";
 const baseUrl = process.argv[2];
 await OpenFeature.setProviderAndWait(new OFREPProvider({ baseUrl }));
 
+// Send the attributes that your policy learned from.
 const context = { targetingKey: "user-1", user_plan: "pro", user_age: 30 };
 const flag = await OpenFeature.getClient().getStringDetails("prompt", "Be helpful.", context);
 const id = flag.flagMetadata.id;

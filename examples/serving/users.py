@@ -1,4 +1,4 @@
-"""Plays a product's users against `offline-prompts serve`: python users.py REQUESTS [ADDRESS]
+"""Plays a product's users against `offline-prompts serve`: python users.py REQUESTS [URL]
 
 Free users like short answers, and paying ones like steps. Half of the answers get a thumb.
 """
@@ -9,7 +9,7 @@ import random
 import sys
 
 LIKED = {"free": "Be brief.", "pro": "Explain step by step."}
-server = http.client.HTTPConnection(sys.argv[2] if len(sys.argv) > 2 else "127.0.0.1:8000")
+server = http.client.HTTPConnection(sys.argv[2].removeprefix("http://") if len(sys.argv) > 2 else "127.0.0.1:8000")
 rng = random.Random(sys.argv[1])
 
 

@@ -41,16 +41,22 @@ def stored_as(name: str) -> Callable[[Kind], Kind]:
 
 def save_module(module: nn.Module, path: Path) -> None:
     """Writes the module and all that it holds to one file, atomically."""
+    run = run if isinstance(run := getattr(module, "run", None), str) else None
+    if _run_in(path) not in (None, run):
+        raise ValueError(f"{path.parent} holds a policy from learn, which this would break: choose another folder")
     description = _Description()
     description.encode(module)
     tensors = itertools.chain(module.named_parameters(), module.named_buffers())
     arrays = {name: tensor.detach().cpu().numpy() for name, tensor in tensors}
-    save_arrays(
-        path,
-        "policy",
-        arrays,
-        {"modules": description.modules, "run": run if isinstance(run := getattr(module, "run", None), str) else None},
-    )
+    save_arrays(path, "policy", arrays, {"modules": description.modules, "run": run})
+
+
+def _run_in(path: Path) -> str | None:
+    """Of `learn`, whose other files in the folder go only with this one. A missing or damaged file has none."""
+    try:
+        return load_arrays(path, "policy")[1].get("run")
+    except ValueError:
+        return None
 
 
 def load_module(path: Path) -> Any:
@@ -98,6 +104,8 @@ class _Description:
     def _add(self, module: nn.Module) -> None:
         kind = type(module)
         name = next((name for name, registered in REGISTRY.items() if registered is kind), None)
+        if name is None and kind.__module__.startswith(f"{__package__}."):
+            raise ValueError(f"cannot save a policy that holds your own model or generator, in its {kind.__name__}")
         if name is None:
             raise ValueError(
                 f"cannot save {kind.__module__}.{kind.__qualname__}: give the class a name with @stored_as"

@@ -135,10 +135,14 @@ def learn(
     best = learned.chooser.prompts[learned.report.best_single]
     if json:
         in_words = {"summary": learned.summary, "notes": learned.notes}
-        return show_json(_as_json(report) | {"best_single": best, "version": learned.chooser.version} | in_words)
+        versions = {"version": learned.chooser.version, "replaced": learned.replaced}
+        return show_json(_as_json(report) | {"best_single": best} | versions | in_words)
     others = {f"the best single prompt ({best[:60]!r})": report.gain_over_best_single} if report.personalised else {}
     _summary(report, learned.summary, learned.notes, others)
     say(f"Version {learned.chooser.version}. Policy and report: {out / 'report.html'}")
+    if learned.replaced not in (None, learned.chooser.version):
+        say(f"It has replaced version {learned.replaced}, whatever the verdict. To undo that, run:")
+        say(shlex.join(["offline-prompts", "rollback", str(out), "--to", str(learned.replaced)]))
 
 
 @_with_columns(features=False)

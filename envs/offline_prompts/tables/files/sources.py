@@ -52,6 +52,8 @@ def parts_of(source: str | Path) -> list[Part]:
     path = Path(name)
     if name == STANDARD_INPUT or (path.exists() and not path.is_dir()):
         return [Part(path, inside)]
+    if any(path.glob("*.safetensors")):
+        raise ValueError(f"{source} holds a policy or another model, and is no folder of tables")
     roots = [path] if path.is_dir() else [Path(match) for match in glob.glob(name, recursive=True)]
     found = {file for root in roots for file in ([root] if root.is_file() else _data_files(root))}
     if not found:

@@ -57,6 +57,8 @@ def serve(
         _LOG.info(
             "Serving version %s at %s. The API is described at %s/docs", watcher.decider.version, address, address
         )
+        if policy is not None and watcher.decider.chooser is None:
+            _LOG.info("%s holds no policy. Until it does, the listed prompts are served at random", policy)
         # Collections would go through all of PyTorch's objects, and again and again through the waiting requests'.
         gc.freeze()
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
