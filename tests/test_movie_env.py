@@ -146,3 +146,12 @@ def test_a_fitted_policy_takes_new_movies_and_prompts_by_generating():
         GeneratingPolicy(IS(steps=1).fit(op.collect(train, 50)), train.generator)
     with pytest.raises(ValueError, match="other prompts"):
         GeneratingPolicy(policy, prompts.generator)
+
+
+def test_a_written_candidate_needs_no_model_and_a_near_title_is_offered(monkeypatch):
+    env = gym.make("OfflinePrompts/MovieDesc-v0").unwrapped
+    monkeypatch.setattr(env.simulator, "encode", None)
+    written = op.evaluate(env, op.TextPolicy(lambda obs, info: [WORLD.prompts[7]] * len(obs)), 20)
+    assert written.value == pytest.approx(op.evaluate(env, op.as_policy(lambda obs: [7] * len(obs), env), 20).value)
+    with pytest.raises(ValueError, match=r"such as 'The Matrix \(1999\)'"):
+        env.reset(options={"title": "The Matrix"})

@@ -70,6 +70,13 @@ def test_learners_take_anyones_reward_model(kind, easy_env, easy_logs):
     assert op.evaluate(easy_env, policy, 500).optimality > 0.9
 
 
+def test_what_a_plugged_in_part_rules_out_is_named(easy_env, easy_logs, tmp_path):
+    with pytest.raises(ValueError, match="holds your own model"):
+        EpsilonGreedyPolicy(oracle(easy_env), candidates=[0, 1]).save(tmp_path)
+    with pytest.raises(ValueError, match="only an env has"):
+        Evaluator(easy_logs).value(op.as_policy(lambda obs, info: [0] * len(obs), easy_env), "snips")
+
+
 def test_policies_take_anyones_reward_model(easy_env, easy_logs):
     table, far = oracle(easy_env).predict(OBS), oracle(easy_env, 1e8)
     assert np.array_equal(EpsilonGreedyPolicy(far).probs(OBS).argmax(1), table.argmax(1))

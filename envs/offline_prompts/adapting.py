@@ -90,7 +90,9 @@ class _Adapted:
 
 
 class _AdaptedWithInfo(_Adapted):
-    def probs(self, obs: np.ndarray, info: Info) -> np.ndarray:  # type: ignore[override]
+    def probs(self, obs: np.ndarray, info: Info | None = None) -> np.ndarray:
+        if info is None:
+            raise ValueError("this policy asks for `info`, which only an env has: run it through collect or evaluate")
         return self._as_probs(self._function(obs, info=info), len(obs))
 
 

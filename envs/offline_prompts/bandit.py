@@ -1,7 +1,8 @@
 """The interface: a contextual bandit with an auxiliary output, made of four swappable parts that work on batches."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -105,8 +106,19 @@ class Bandit:
             raise ValueError(f"an action must be one of the {self.n_prompts} prompts: this env takes no free text")
         if len(texts) != len(contexts.user) or not all(isinstance(text, str) and text.strip() for text in texts):
             raise ValueError(f"actions in free text must be {len(contexts.user)} string(s), none of them blank")
+        if (action := self.indices_of(texts)) is not None:  # The simulator may have these scored already.
+            return self.respond(contexts, action, rng)
         sentences = self.generator.from_text(contexts.query, texts)
         return self._rewarded(contexts, np.full(len(texts), FREE_TEXT), sentences, rng)
+
+    def indices_of(self, texts: Iterable[str]) -> np.ndarray | None:
+        """Of those prompts, or None unless all are candidates."""
+        places = [self._places.get(text) for text in texts]
+        return None if None in places else np.array(places)
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {text: place for place, text in enumerate(self.prompts.text or ())}
 
     def info(self, contexts: Contexts) -> Info:
         if hasattr(self.contexts, "info"):

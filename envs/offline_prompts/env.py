@@ -1,7 +1,6 @@
 """Gymnasium's two views of a `Bandit`. An episode is one step."""
 
 import operator
-from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
@@ -42,21 +41,18 @@ class _View:
         self, contexts: Contexts, actions: np.ndarray, rng: np.random.Generator
     ) -> tuple[Sentences, np.ndarray]:
         """To indices, or to texts as objects. It gives the sentences and the rewards."""
-        if actions.dtype == object:
-            places = [self._places.get(text) for text in actions]
+        if actions.dtype == object and (indices := self.bandit.indices_of(actions)) is not None:
+            actions = indices
+        elif actions.dtype == object:
             # A numeral is far more often an index that was never converted than a prompt.
-            if numerals := [text for text in actions if text.strip().isdigit() and text not in self._places]:
+            numerals = [text for text in actions if text.strip().isdigit() and text not in (self.prompts.text or ())]
+            if numerals:
                 raise ValueError(f"action {numerals[0]!r} is a numeral: give an index as an integer")
-            actions = actions if None in places else np.array(places)
         respond: Any = self.bandit.respond_to_text if actions.dtype == object else self.bandit.respond
         sentences, _, reward = respond(contexts, actions, rng)
         self._shown = contexts
         self._outcome = (actions, sentences, reward)
         return sentences, reward
-
-    @cached_property
-    def _places(self) -> dict[str, int]:
-        return {text: place for place, text in enumerate(self.prompts.text or ())}
 
     def _describe(self) -> list[str]:
         if self._shown is None:

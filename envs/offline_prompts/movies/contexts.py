@@ -1,6 +1,7 @@
 """Who meets which movie."""
 
 from collections.abc import Mapping
+from difflib import SequenceMatcher
 from typing import Any
 
 import numpy as np
@@ -67,5 +68,6 @@ def _found(options: Mapping[str, Any], name: str, keys: np.ndarray, ids: np.ndar
         raise ValueError(f"the option {name} must be one value or {len(otherwise)}, not {len(asked)}")
     known = dict(zip(keys.tolist(), ids.tolist(), strict=True))
     if strangers := [one for one in asked if one not in known]:
-        raise ValueError(f"{name} {strangers[0]!r} is not among this env's, such as {next(iter(known))!r}")
+        nearest = max(known, key=lambda key: SequenceMatcher(None, str(key), str(strangers[0])).ratio())
+        raise ValueError(f"{name} {strangers[0]!r} is not among this env's, such as {nearest!r}")
     return np.resize([known[one] for one in asked], len(otherwise))
