@@ -11,7 +11,7 @@ test: .venv/installed-for-tests
 	$(BIN)/pytest -n 2 --dist worksteal
 
 # A quick subset that reaches every dependency, each at its lower bound.
-LOWEST_TESTS := tables files server loop movielens logs formats envs saving encoders interfaces product remote_llm llm bench
+LOWEST_TESTS := tables files server movielens logs formats envs saving encoders interfaces product remote_llm llm bench
 test-lowest: .venv-lowest/installed
 	.venv-lowest/bin/pytest -n 2 --dist worksteal -m "not slow" $(LOWEST_TESTS:%=tests/test_%.py)
 
