@@ -42,17 +42,17 @@ _TUNED: dict[str, dict[str, peers.Settings]] = {
     },
     "synthetic, 100 prompts": {
         "LinUCB": {"alpha": 1, "ridge": 0.333},
-        "VowpalWabbit": {"gamma": 1000, "rate": 0.5},
-        "VowpalWabbit, coin": {"gamma": 1000},
-        "MABWiser": {"alpha": 0.3, "ridge": 10},
-        "ContextualBandits": {"alpha": 0.3, "ridge": 10},
+        "VowpalWabbit": {"gamma": 3000, "rate": 0.5},
+        "VowpalWabbit, coin": {"gamma": 9000},
+        "MABWiser": {"alpha": 0.3, "ridge": 30},
+        "ContextualBandits": {"alpha": 0.9, "ridge": 90},
     },
     "movies, 100 prompts": {
         "LinUCB": {"alpha": 0.333, "ridge": 2430},
-        "VowpalWabbit": {"gamma": 1000, "rate": 0.5},
-        "VowpalWabbit, coin": {"gamma": 1000},
-        "MABWiser": {"alpha": 0.3, "ridge": 10},
-        "ContextualBandits": {"alpha": 0.3, "ridge": 10},
+        "VowpalWabbit": {"gamma": 9000, "rate": 1.5},
+        "VowpalWabbit, coin": {"gamma": 81_000},
+        "MABWiser": {"alpha": 0.3, "ridge": 90},
+        "ContextualBandits": {"alpha": 0.3, "ridge": 90},
     },
 }
 
