@@ -52,7 +52,9 @@ def save_module(module: nn.Module, path: Path) -> None:
 
 
 def _run_in(path: Path) -> str | None:
-    """Of `learn`, whose other files in the folder go only with this one. A missing or damaged file has none."""
+    """Of `learn`, if other files in the folder go only with this one. A missing or damaged file has none."""
+    if not set(path.parent.glob(f"*{path.suffix}")) - {path}:
+        return None
     try:
         return load_arrays(path, "policy")[1].get("run")
     except ValueError:
