@@ -1,6 +1,7 @@
 import coba
 import numpy as np
 import pytest
+import torch
 from helpers import synthetic
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,6 +14,7 @@ import offline_prompts_baselines as ob
 from offline_prompts_baselines.experiments.peers import climb
 from offline_prompts_baselines.online.beliefs import LinearBelief, LookupBelief
 from offline_prompts_baselines.online.views import PromptView
+from offline_prompts_learners import Problem
 
 RULES = [ob.EpsilonGreedy, ob.Softmax, ob.UCB, ob.IntervalEstimation, ob.Thompson, ob.Gittins, ob.KnowledgeGradient]
 
@@ -184,3 +186,15 @@ def test_comparing_agents_gives_intervals(linear_env):
         table.loc["ts", "cumulative_reward"] - table.loc["ts", "cumulative_margin"]
         > table.loc["fixed", "cumulative_reward"]
     )
+
+
+def test_a_generator_that_covers_every_logged_pair_still_teaches_of_new_queries():
+    env = synthetic(variant="paper", n_prompts=30)
+    logs, new = op.collect(env, 200), op.collect(env, 500, seed=1)
+
+    def error(**settings):
+        model = Problem(logs, env.generator, needs=["sentences"], **settings).sentences
+        mean = model.mean(torch.tensor(new.query), torch.tensor(new.action)[:, None])[:, 0]
+        return float((mean * model.outputs.scale + model.outputs.mean - torch.tensor(new.sentence_embedding)).var())
+
+    assert error() < 1.2 * error(generator_calls=5000)

@@ -18,6 +18,7 @@ from offline_prompts_learners.models.sentences.recurring import Recurring, disti
 from offline_prompts_learners.nn.scaling import Standardise
 
 _ROWS_PER_SET_QUERY = 100  # Texts that recur so often are a set list, such as a catalogue's titles.
+_RARELY_NEW = 0.05  # Of the requests.
 _ROWS_TO_HIDE_ONE = 50  # For each prompt. Among so many, one row hardly moves its prompt's mean sentence.
 
 
@@ -52,8 +53,8 @@ class SentenceFit:
         additive = self._additive(every_row)
         is_text = any(start >= data.user_dim for start, _ in data.logs.embedding_spans)
         is_free_text = is_text and len(every_row) < _ROWS_PER_SET_QUERY * (self._label.max() + 1)
-        # With full coverage, the memory will hold every sentence. Of free text, a network would learn only the topic.
-        if not is_free_text and self._recurring(every_row).coverage < 1:
+        # Of free text, a network would learn only the topic.
+        if not is_free_text and not self._memory_suffices(every_row):
             unexplained = additive.residual - additive.of_query
             self._interaction = fit_interaction(self._query, examples.action, unexplained, data.prompt_features, rng)
         if self._interaction is not None:
@@ -73,6 +74,14 @@ class SentenceFit:
         if len(self._label) >= _ROWS_TO_HIDE_ONE * self._data.n_prompts:
             return self._model(kept, self._additive_of_all) if self.model.remembered else self.model
         return self._model(kept, self._additive(kept))
+
+    def _memory_suffices(self, every_row: Tensor) -> bool:
+        """Whether it holds every prompt's sentence for every logged query, and new queries are rare.
+
+        The chance of a new one is the share of the logs' rows whose query came once (Good, 1953).
+        """
+        once = int((self._label[: len(self._data)].bincount() == 1).sum())
+        return once <= _RARELY_NEW * len(self._data) and self._recurring(every_row).coverage >= 1
 
     def _additive(self, rows: Tensor) -> Additive:
         action = self._examples.action[rows]
