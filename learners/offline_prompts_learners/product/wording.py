@@ -158,15 +158,11 @@ class Wording:
             )
         if step is None:
             return "The gain seen is too small for any test to settle. Try prompts that differ more."
-        if step.rows_as_now is not None and step.rows_as_now < step.rows:
-            return (
-                f"About {step.rows_as_now:,} more requests, split as they are now, would settle a change of this size."
-            )
         size = f"{step.rows:,} requests" if step.users is None else f"{step.users:,} new users ({step.rows:,} requests)"
         text = f"To settle a change of this size, try it on a random {step.explore:.0%} of the traffic, "
         text += f"until the test has about {size} in all."
         if step.rows_as_now is not None:
-            text += f" With traffic split as it is now, that would take about {step.rows_as_now:,} more requests."
+            text += f" Or keep the traffic split as it is now, for about {step.rows_as_now:,} more requests."
         return text
 
     @property
