@@ -140,9 +140,9 @@ def learn(
     others = {f"the best single prompt ({best[:60]!r})": report.gain_over_best_single} if report.personalised else {}
     _summary(report, learned.summary, learned.notes, others)
     say(f"Version {learned.chooser.version}. Policy and report: {out / 'report.html'}")
-    if learned.replaced not in (None, learned.chooser.version):
+    if learned.replaced is not None:
         say(f"It has replaced version {learned.replaced}, whatever the verdict. To undo that, run:")
-        say(shlex.join(["offline-prompts", "rollback", str(out), "--to", str(learned.replaced)]))
+        say(shlex.join(["offline-prompts", "rollback", str(out), "--to", learned.replaced]))
 
 
 @_with_columns(features=False)

@@ -22,7 +22,7 @@ class Change(NamedTuple):
 
 
 def save(folder: str | Path, policy: Stored, page: str, force: bool) -> str | None:
-    """All of the files, or none. Gives the version that they replace, if any."""
+    """All of the files, or none. Gives the version that they replace, if it is one to return to."""
     stored.check_free(folder, force)
     with _succeeding(Path(folder), policy.version) as (new, replaced):
         for part in policy:
@@ -30,7 +30,7 @@ def save(folder: str | Path, policy: Stored, page: str, force: bool) -> str | No
                 part.save(new)
         (new / REPORT_FILE).write_text(page, "utf-8")
         stored.check_free(folder, force)
-    return replaced
+    return replaced if _is_step(replaced, policy.version) else None
 
 
 def ship(candidate: str | Path, policy: str | Path) -> Change:
@@ -77,10 +77,13 @@ def _succeeding(folder: Path, version: str) -> Iterator[tuple[Path, str | None]]
     with replacing_files(folder, FILES) as new:
         replaced = _keep(folder)
         yield new, replaced
-        # Nobody wants to return to the same policy, or to a damaged one.
-        is_step = replaced not in (None, version) and not str(replaced).startswith("damaged")
-        if previous := replaced if is_step else _previous(folder):
+        if previous := replaced if _is_step(replaced, version) else _previous(folder):
             _write_history(new, previous)
+
+
+def _is_step(replaced: str | None, version: str) -> bool:
+    """Nobody wants to return to the same policy, or to a damaged one."""
+    return replaced not in (None, version) and not str(replaced).startswith("damaged")
 
 
 def _write_history(folder: Path, previous: str | None) -> None:

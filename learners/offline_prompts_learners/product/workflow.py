@@ -38,7 +38,7 @@ from offline_prompts_learners.product.wording import Wording, quoted
 class Learned:
     """`summary` is the decision in a sentence, then any guardrails. The last note has any next step.
 
-    `replaced` is the version that the folder held before, if any.
+    `replaced` is the version that the folder held before, if it was another and is whole.
     """
 
     chooser: Chooser
